@@ -6,6 +6,7 @@ enum's prefix: REPLICA_STATE_READY is "ready".
 
 import functools
 import re
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -26,17 +27,25 @@ def to_message(struct: msgspec.Struct, kind: type[M]) -> M:
 def _plain(message: Message) -> dict[str, Any]:
     plain: dict[str, Any] = {}
     for field, value in message.ListFields():
-        if field.enum_type is not None:
-            # A value from a newer peer is left out, like any other field that we do not know.
-            if name := _enum_names(field.enum_type).get(value):
-                plain[field.name] = name
-        elif field.message_type is None:
-            plain[field.name] = list(value) if field.is_repeated else value
-        elif field.message_type.GetOptions().map_entry:
-            plain[field.name] = dict(value)
-        else:
-            plain[field.name] = list(map(_plain, value)) if field.is_repeated else _plain(value)
+        name, make_plain = _reader(field)
+        if make_plain is None:
+            plain[name] = value
+        elif (value := make_plain(value)) is not None:
+            plain[name] = value
     return plain
+
+
+@functools.cache
+def _reader(field: Any) -> tuple[str, Callable[[Any], object] | None]:
+    """Asking a descriptor costs more than reading the value, and a report has hundreds."""
+    if field.enum_type is not None:
+        # A value from a newer peer is left out, like any other field that we do not know.
+        return field.name, _enum_names(field.enum_type).get
+    if field.message_type is None:
+        return field.name, list if field.is_repeated else None
+    if field.message_type.GetOptions().map_entry:
+        return field.name, lambda pairs: {key: pairs[key] for key in pairs}
+    return field.name, (lambda items: list(map(_plain, items))) if field.is_repeated else _plain
 
 
 def _arguments(plain: dict[str, Any], descriptor: Any) -> dict[str, Any]:
@@ -61,7 +70,6 @@ def _enum_prefix(enum: Any) -> str:
     return re.sub(r"(?<!^)(?=[A-Z])", "_", enum.name).upper() + "_"
 
 
-@functools.cache
 def _enum_names(enum: Any) -> dict[int, str]:
     prefix = _enum_prefix(enum)
     return {value.number: value.name.removeprefix(prefix).lower() for value in enum.values}

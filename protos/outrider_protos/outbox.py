@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sized
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -11,6 +11,7 @@ _BATCH_BYTES = 1024 * 1024
 _FULL_BYTES = 4 * _BATCH_BYTES
 # Counted for every item, so that a flood of empty ones fills the outbox too.
 _ITEM_BYTES = 64
+_PAUSE_PER_CALL_SECONDS, _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.00025, 0.001, 0.005
 
 
 class Outbox(Generic[T]):
@@ -48,8 +49,12 @@ class Outbox(Generic[T]):
         self._filled.set()
         self._emptied.set()
 
-    async def batches(self) -> AsyncIterator[list[T]]:
-        """Yield what has gathered since the last batch, until the outbox is closed."""
+    async def batches(self, calls: Sized = ()) -> AsyncIterator[list[T]]:
+        """Yield what has gathered since the last batch, until the outbox is closed.
+
+        A message costs both ends far more than an item does, so while many `calls` share the
+        stream, a batch is followed by a pause in which the next one grows.
+        """
         while not self._closed:
             if not self._items:
                 self._filled.clear()
@@ -64,3 +69,6 @@ class Outbox(Generic[T]):
             self._bytes -= taken
             self._emptied.set()
             yield batch
+            pause = min(len(calls) * _PAUSE_PER_CALL_SECONDS, _LONGEST_PAUSE_SECONDS)
+            if pause >= _SHORTEST_PAUSE_SECONDS and taken < _BATCH_BYTES:
+                await asyncio.sleep(pause)

@@ -6,9 +6,13 @@ import fcntl
 import os
 import tempfile
 from collections.abc import Awaitable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 from outrider_protos.errors import OutriderError
+
+# Of the request that a task works on. Its log lines carry it.
+REQUEST_ID = ContextVar[str]("request_id")
 
 _OTHER_DIRECTORY = "choose another --data-dir"
 

@@ -32,9 +32,8 @@ class Answering(RelayLink):
         super().__init__("host")
         self._frame = frame
 
-    def call(self, call, begin, body):
+    async def send(self, call, begin, body):
         call.deliver(self._frame)
-        return super().call(call, begin, body)
 
 
 async def test_a_busy_replica_does_not_count_as_a_place_where_a_request_resumed():

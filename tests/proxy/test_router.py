@@ -1,6 +1,5 @@
 """A request's journey, against one agent whose answers are scripted."""
 
-import contextlib
 from types import SimpleNamespace as Stub
 
 import pytest
@@ -10,26 +9,17 @@ from outrider_proxy.errors import ApiError
 from outrider_proxy.routing.job import Job
 from outrider_proxy.routing.router import Router
 from outrider_proxy.routing.slots import QueueLimits, Slots
-from tests.support.fleets import fleet, host, load, model
+from tests.support.pool import cluster_of
 
 BUSY, END = pb.Frame(busy={}), pb.Frame(end={"finish_reason": "stop"})
 LOST = pb.Frame(error={"status": 502, "code": "engine_lost"})
 
 
 async def run(answers, queue_seconds=600):
-    @contextlib.asynccontextmanager
     async def answer(call, begin, body):
         call.deliver(answers.pop(0))
-        yield
 
-    world = load(fleet(host("attic", "3090")), model(name="m", context=4096, slots=1))
-    cluster = Stub(
-        hosts=world.hosts,
-        replicas=world.replicas,
-        sessions={"attic": Stub(relay=Stub(call=answer))},
-        role=Stub(peers={}),
-        listeners=[],
-    )
+    cluster = cluster_of({"only": 50}, relay=Stub(send=answer, hang_up=lambda call: None))
     slots = Slots(cluster, QueueLimits(seconds=queue_seconds))
     slots.refresh()
     sink = Stub(is_live=True, begin=lambda host, is_retry: None)

@@ -38,7 +38,11 @@ def boot_id() -> str:
 
 def default_threads() -> int:
     """One per core that we may use: llama.cpp's threads spin, so more is much slower."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    return min(psutil.cpu_count(logical=False) or os.cpu_count() or 1, usable_cpus())
+
+
+def usable_cpus() -> int:
+    limits = [os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     with contextlib.suppress(OSError, ValueError):

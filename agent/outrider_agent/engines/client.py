@@ -10,6 +10,7 @@ import aiohttp
 import msgspec
 
 from outrider_agent.engines.events import Event, EventSplitter, Fault
+from outrider_agent.engines.resting import rest
 from outrider_protos.v1 import relay_pb2 as pb
 
 T = TypeVar("T")
@@ -47,7 +48,12 @@ class EngineClient:
     def __init__(self, socket: Path) -> None:
         # The native server drops a kept-alive connection after a stream, so none is reused.
         connector = aiohttp.UnixConnector(str(socket), force_close=True, limit=0)
-        self._session = aiohttp.ClientSession("http://localhost", connector=connector)
+        self._session = aiohttp.ClientSession(
+            "http://localhost",
+            connector=connector,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Accept-Encoding", "User-Agent"),
+        )
 
     async def close(self) -> None:
         await self._session.close()
@@ -78,17 +84,39 @@ class EngineClient:
     async def stream(
         self, endpoint: pb.Endpoint.ValueType, body: bytes | bytearray
     ) -> AsyncGenerator[Event]:
-        """Closing the generator closes the connection, which is what stops the engine."""
+        async with contextlib.aclosing(self.bursts(endpoint, body)) as bursts:
+            async for burst in bursts:
+                for event in burst:
+                    yield event
+
+    async def bursts(
+        self, endpoint: pb.Endpoint.ValueType, body: bytes | bytearray, period: float = 0
+    ) -> AsyncGenerator[list[Event]]:
+        """The events that came together. Closing this hangs up, which is what stops the engine.
+
+        With a `period`, the bursts after the first token are that many seconds apart.
+        """
         splitter = EventSplitter()
         async with self._post(_PATHS[endpoint], body) as reply:
-            async for received in reply.content.iter_any():
+            while received := await reply.content.readany():
+                burst: list[Event] = []
                 for data in splitter.feed(received):
-                    if data in (b"[DONE]", b""):
+                    if not data or data == b"[DONE]":
                         continue
                     event = _decode_event(data)
                     if event.error:
+                        yield burst
                         raise _explain(event.error, at_fault=event.error.code == 400)
-                    yield event
+                    burst.append(event)
+                if not burst:
+                    continue
+                yield burst
+                connection, timings = reply.connection, burst[-1].timings
+                is_generating = (
+                    timings and timings.predicted_n > 0 and not burst[-1].prompt_progress
+                )
+                if period and is_generating and connection and connection.transport:
+                    await rest(connection.transport, period)
 
     @contextlib.asynccontextmanager
     async def _post(

@@ -68,19 +68,21 @@ class EventSplitter:
         self._line = bytearray()
         self._data = bytearray()
 
-    def feed(self, received: bytes) -> list[bytes]:
-        *ends, rest = received.split(b"\n")
-        events = []
-        for end in ends:
-            line = (bytes(self._line) + end).removesuffix(b"\r")
+    def feed(self, received: bytes) -> list[bytearray]:
+        *lines, rest = received.split(b"\n")
+        if lines and self._line:
+            lines[0] = bytes(self._line) + lines[0]
             self._line.clear()
-            if line.startswith(b"data:"):
-                self._data += line[5:] + b"\n"
+        events = []
+        for line in lines:
+            if line in (b"", b"\r"):
+                if self._data:
+                    events.append(self._data.strip())
+                    self._data = bytearray()
+            elif line.startswith(b"data:"):
+                self._data += line[5:].removesuffix(b"\r") + b"\n"
             elif line.startswith(b"error:"):  # How older builds report a failure.
                 self._data += b'{"error":%b}' % line[6:]
-            elif not line and self._data:
-                events.append(bytes(self._data.strip()))
-                self._data.clear()
         self._line += rest
         if len(self._line) + len(self._data) > _LONGEST_EVENT:
             raise ValueError(f"an event is longer than {_LONGEST_EVENT} bytes")

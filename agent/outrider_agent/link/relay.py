@@ -10,7 +10,7 @@ from outrider_agent.engines.client import EngineError
 from outrider_agent.replicas.supervisor import Supervisor
 from outrider_protos.link import PIECE_BYTES
 from outrider_protos.outbox import Outbox
-from outrider_protos.runtime import race
+from outrider_protos.runtime import REQUEST_ID, race
 from outrider_protos.v1 import relay_pb2 as pb
 
 log = structlog.get_logger()
@@ -31,7 +31,7 @@ class Relay:
 
     async def run(self, stream: "grpc.aio.StreamStreamCall[pb.Frames, pb.Commands]") -> None:
         async def write() -> None:
-            async for batch in self._outbox.batches():
+            async for batch in self._outbox.batches(self._calls):
                 await stream.write(pb.Frames(frames=batch))
 
         async def read() -> None:
@@ -70,7 +70,7 @@ class Relay:
                 data = chunk.data = data[PIECE_BYTES:]
             await self._send(number, chunk)
 
-        structlog.contextvars.bind_contextvars(request_id=call.begin.request_id)
+        REQUEST_ID.set(call.begin.request_id)
         server = self._replicas.server(call.begin.replica)
         try:
             if server is None or not server.grants_slot_to(self):
@@ -88,5 +88,6 @@ class Relay:
         self._outbox.put(last)
 
     async def _send(self, number: int, chunk: pb.Chunk) -> None:
-        await self._outbox.room()
-        self._outbox.put(pb.Frame(call=number, chunk=chunk), chunk.ByteSize())
+        if self._outbox.is_full:
+            await self._outbox.room()
+        self._outbox.put(pb.Frame(call=number, chunk=chunk), 2 * len(chunk.data))

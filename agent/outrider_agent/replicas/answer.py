@@ -9,6 +9,15 @@ from outrider_agent.engines.client import EngineError
 from outrider_agent.engines.events import Choice, Delta, Event, Timings, ToolCall
 from outrider_protos.v1 import relay_pb2 as pb
 
+# A user may ask for repetition, so this many equal tokens in a row only call for a probe.
+_REPEATS = 64
+_MERGED_TOKENS = 16
+# The events of nearly all tokens, each with a gap for its start and one for its text.
+_CONTENT, _REASONING, _TEXT = (
+    b'%%b%b,"logprobs":null,"finish_reason":null}]}\n\n' % said
+    for said in (b'"delta":{"content":%b}', b'"delta":{"reasoning_content":%b}', b'"text":%b')
+)
+
 _encode = msgspec.json.Encoder().encode
 
 
@@ -24,30 +33,42 @@ class Answer:
 
     def __init__(self, begin: pb.Begin) -> None:
         self.timings = Timings()
-        self._prefix = begin.event_prefix
-        self._index = begin.choice
+        self.generated = 0
+        # Set when one token has come many times in a row.
+        self.has_repeated = False
+        self._start = b'%b{"index":%d,' % (begin.event_prefix, begin.choice)
         self._is_chat = begin.endpoint == pb.ENDPOINT_CHAT
+        self._is_merged = begin.merged
         self._calls: dict[int, _HeldCall] = {}
         self._finish_reason = ""
         self._stop_text = ""
+        self._chunks: list[pb.Chunk] = []
+        # Pieces of plain text, or of plain reasoning, that will travel in one chunk.
+        self._run: list[str] = []
+        self._run_is_reasoning = False
+        self._run_tokens = self._sent_tokens = 0
+        self._last_piece, self._repeats = "", 0
 
-    def add(self, event: Event) -> pb.Chunk | None:
-        self.timings = event.timings or self.timings
-        if event.details:
-            self._stop_text = event.details.stopping_word
-        if not event.choices:
-            return None
-        choice = event.choices[0]
-        self._finish_reason = choice.finish_reason or self._finish_reason
-        return self._chat_chunk(choice) if self._is_chat else self._text_chunk(choice)
+    def add(self, events: list[Event]) -> list[pb.Chunk]:
+        """Returns what may be sent now."""
+        for event in events:
+            self.timings = event.timings or self.timings
+            if not event.prompt_progress:
+                self.generated = self.timings.predicted_n
+            if event.details:
+                self._stop_text = event.details.stopping_word
+            if event.choices:
+                self._add_choice(event.choices[0])
+        if not (self._is_merged and self._sent_tokens):
+            self._end_run()
+        chunks, self._chunks = self._chunks, []
+        return chunks
 
     def held_chunks(self) -> list[pb.Chunk]:
-        if not self._finish_reason:
-            return []
-        return [
-            self._chunk({"delta": {"tool_calls": [_tool_call(index, call)]}, "logprobs": None})
-            for index, call in enumerate(self._calls.values())
-        ]
+        self._end_run()
+        for index, call in enumerate(self._calls.values()) if self._finish_reason else ():
+            self._add_event({"delta": {"tool_calls": [_tool_call(index, call)]}, "logprobs": None})
+        return self._chunks
 
     def end(self) -> pb.End:
         if not self._finish_reason:
@@ -63,21 +84,33 @@ class Answer:
             stop_text=self._stop_text,
         )
 
-    def _chat_chunk(self, choice: Choice) -> pb.Chunk | None:
-        delta = choice.delta or Delta()
-        for part in delta.tool_calls or ():
-            self._hold(part)
-        text, reasoning = delta.content or "", delta.reasoning_content or ""
-        if not (text or reasoning or choice.logprobs):
-            return None
-        shown = Delta(content=text or None, reasoning_content=reasoning or None)
-        return self._chunk({"delta": shown, "logprobs": choice.logprobs}, text, reasoning)
-
-    def _text_chunk(self, choice: Choice) -> pb.Chunk | None:
-        text = choice.text or ""
-        if not (text or choice.logprobs):
-            return None
-        return self._chunk({"text": text, "logprobs": _legacy_logprobs(choice.logprobs)}, text)
+    def _add_choice(self, choice: Choice) -> None:
+        self._finish_reason = choice.finish_reason or self._finish_reason
+        text, reasoning = choice.text or "", ""
+        if delta := choice.delta:
+            text, reasoning = delta.content or "", delta.reasoning_content or ""
+            for part in delta.tool_calls or ():
+                self._hold(part)
+        if piece := text or reasoning:
+            self._repeats = self._repeats + 1 if piece == self._last_piece else 0
+            self._last_piece = piece
+            self.has_repeated |= self._repeats == _REPEATS
+        if choice.logprobs or (text and reasoning):
+            self._end_run()
+            if self._is_chat:
+                shown = Delta(content=text or None, reasoning_content=reasoning or None)
+                self._add_event({"delta": shown, "logprobs": choice.logprobs}, text, reasoning)
+            else:
+                self._add_event({"text": text, "logprobs": _legacy_logprobs(choice.logprobs)}, text)
+        elif piece:
+            if self._run_is_reasoning != bool(reasoning):
+                self._end_run()
+                self._run_is_reasoning = bool(reasoning)
+            self._run.append(piece)
+            self._run_tokens = self.timings.predicted_n
+            # By the count, so that a request which breaks engines is seen to get as far on each.
+            if self._run_tokens // _MERGED_TOKENS > self._sent_tokens // _MERGED_TOKENS:
+                self._end_run()
 
     def _hold(self, part: ToolCall) -> None:
         call = self._calls.setdefault(part.index, _HeldCall())
@@ -86,14 +119,31 @@ class Answer:
             call.name = part.function.name or call.name
             call.arguments += part.function.arguments or ""
 
-    def _chunk(self, fields: dict[str, object], text: str = "", reasoning: str = "") -> pb.Chunk:
-        choice = _encode({"index": self._index, **fields, "finish_reason": None})
-        return pb.Chunk(
-            data=b"%b%b]}\n\n" % (self._prefix, choice),
-            text=text,
-            reasoning=reasoning,
-            tokens=max(self.timings.predicted_n, 0),
-            prompt_tokens=self.timings.prompt_tokens,
+    def _end_run(self) -> None:
+        if not self._run:
+            return
+        whole = "".join(self._run)
+        form = _REASONING if self._run_is_reasoning else _CONTENT if self._is_chat else _TEXT
+        pieces = [whole] if self._is_merged else self._run
+        data = b"".join([form % (self._start, _encode(piece)) for piece in pieces])
+        text, reasoning = ("", whole) if self._run_is_reasoning else (whole, "")
+        self._add_chunk(data, text, reasoning, self._run_tokens)
+        self._run.clear()
+
+    def _add_event(self, fields: dict[str, object], text: str = "", reasoning: str = "") -> None:
+        data = b"%b%b]}\n\n" % (self._start, _encode(fields | {"finish_reason": None})[1:])
+        self._add_chunk(data, text, reasoning, self.timings.predicted_n)
+
+    def _add_chunk(self, data: bytes, text: str, reasoning: str, tokens: int) -> None:
+        self._sent_tokens, prompt = max(tokens, 0), self.timings.prompt_tokens
+        self._chunks.append(
+            pb.Chunk(
+                data=data,
+                text=text,
+                reasoning=reasoning,
+                tokens=self._sent_tokens,
+                prompt_tokens=prompt,
+            )
         )
 
 

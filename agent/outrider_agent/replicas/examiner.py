@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import psutil
 
+from outrider_agent.devices.host import usable_cpus
 from outrider_agent.engines.client import EngineClient, EngineError
 from outrider_agent.replicas.failure import ReplicaError
 from outrider_agent.replicas.pace import Pace
@@ -25,6 +26,7 @@ _SLOW = 0.5
 # A short prompt measures latency, not speed. A long one is timed only where that is quick.
 _LONG_PROMPT_TOKENS, _LONG_PROMPT_SECONDS = 256, 1.5
 _TRIAL_SECONDS = 3.0
+_ALL_CORES_PERCENT = 75
 # A probe takes a slot, and with it a conversation's cache. Put it off if all are dear to refill.
 _DEAR_CACHE_SECONDS, _PUT_OFF_SECONDS = 2.0, 300
 # For requests to end by themselves; then for those that cannot be handed back.
@@ -53,6 +55,7 @@ class Examiner:
         self._count = 0
         self._probed_at = 0.0
         self._quickest_seconds = float("inf")
+        self._takes_all_cores = False
 
     async def admit(self) -> None:
         """The first run of each kind pays for page faults and compiling, so it never counts."""
@@ -84,7 +87,7 @@ class Examiner:
 
     async def run(self, server: Server) -> None:
         """For ever. Raises if the engine's output has turned to garbage, or it fails the probe."""
-        self._server = server
+        self._server, server.takes_all_cores = server, self._takes_all_cores
         rest, rested_at = _FIRST_REST_SECONDS, 0.0
         while True:
             await asyncio.sleep(_TICK_SECONDS)
@@ -165,7 +168,9 @@ class Examiner:
         if self._usual_output != pb.OUTPUT_RECITED:
             self._usual_output = timing.output
         self.timing = dataclasses.replace(self.timing, tokens_per_second=timing.tokens_per_second)
+        self._takes_all_cores |= result.engine_cpu_percent > _ALL_CORES_PERCENT * usable_cpus()
         if server := self._server:
+            server.takes_all_cores = self._takes_all_cores
             server.watchdog.timing = self.timing
             server.has_slept = server.has_repeated = False
             server.cached.append(0)

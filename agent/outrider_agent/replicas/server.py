@@ -30,9 +30,9 @@ _PULSE_AFTER_SECONDS = 0.5
 _JUMP_SECONDS = 1.0
 _BYTES_PER_TOKEN = 2
 _TEMPLATE_TOKENS = 32
-# A user may ask for repetition, so this many equal tokens in a row only call for a probe.
-_REPEATS = 64
 _RECENT_SECONDS = 2
+# Between readings of such an engine: still smooth to the eye; and if no client is watching.
+_REST_SECONDS, _MERGED_REST_SECONDS = 0.08, 0.25
 # A refused proxy asks again after 50 ms, and keeps its place in line for this long.
 _PLACE_SECONDS = 0.25
 
@@ -68,6 +68,8 @@ class Server:
         # Reasons for a probe, which the examiner clears.
         self.has_slept = False
         self.has_repeated = False
+        # Set by the examiner: all that the host does besides is then at the engine's expense.
+        self.takes_all_cores = False
         # The prompts that the slots may still hold, in tokens.
         self.cached: deque[int] = deque([0] * slots, maxlen=slots)
         self._client = client
@@ -205,28 +207,33 @@ class Server:
         await send(pb.Chunk(data=reply))
         return pb.End()
 
+    def _rest_seconds(self, begin: pb.Begin) -> float:
+        """No rest, unless several tokens would gather in it."""
+        seconds = _MERGED_REST_SECONDS if begin.merged else _REST_SECONDS
+        return seconds if self.takes_all_cores and seconds * self.watchdog.timing.speed > 2 else 0
+
     async def _stream(self, begin: pb.Begin, body: Body, send: Send, work: Work) -> pb.End:
         answer, watchdog = Answer(begin), self.watchdog
-        token_at, shared_by, last_text, repeats = 0.0, 0, "", 0
-        async with contextlib.aclosing(self._client.stream(begin.endpoint, body)) as events:
-            async for event in events:
-                now, chunk = time.monotonic(), answer.add(event)
+        token_at, shared_by = 0.0, 0
+        bursts = self._client.bursts(begin.endpoint, body, self._rest_seconds(begin))
+        async with contextlib.aclosing(bursts):
+            async for events in bursts:
+                now, chunks = time.monotonic(), answer.add(events)
                 watchdog.progress(now)
-                if not event.prompt_progress and answer.timings.predicted_n > work.generated:
-                    added = answer.timings.predicted_n - work.generated
+                if (added := answer.generated - work.generated) > 0:
                     work.generated += added
                     work.prompt_tokens = answer.timings.prompt_tokens
-                    if shared_by and shared_by == watchdog.generating:
+                    sharing = watchdog.generating
+                    if sharing and sharing == shared_by:
                         depth = work.prompt_tokens + work.generated
-                        self.pace.add(added, now - token_at, sharing=shared_by, depth=depth)
-                    token_at, shared_by = now, watchdog.generating
-                if chunk:
-                    text = chunk.text or chunk.reasoning
-                    last_text, repeats = text, repeats + 1 if text == last_text else 0
-                    self.has_repeated |= repeats == _REPEATS
-                    work.blocked = True
+                        self.pace.add(added, now - token_at, sharing=sharing, depth=depth)
+                    token_at, shared_by = now, sharing
+                if answer.has_repeated:
+                    self.has_repeated, answer.has_repeated = True, False
+                work.blocked = True
+                for chunk in chunks:
                     await send(chunk)
-                    work.blocked = False
+                work.blocked = False
         for chunk in answer.held_chunks():
             await send(chunk)
         return answer.end()

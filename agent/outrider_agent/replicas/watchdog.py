@@ -38,6 +38,8 @@ class Watchdog:
         self._batch = batch
         self._frozen_seconds = frozen_seconds
         self._work: set[Work] = set()
+        # Those of them that had no token when last looked at.
+        self._reading: set[Work] = set()
         # Cancelled, which the engine notices only between batches.
         self._ghosts: list[Work] = []
         self._progress_at = 0.0
@@ -51,8 +53,9 @@ class Watchdog:
     @property
     def generating(self) -> int:
         """How many requests share the engine's steps; 0 while it reads a prompt."""
-        is_reading = self._ghosts or not all(each.generated for each in self._work)
-        return 0 if is_reading else len(self._work)
+        if self._reading:
+            self._reading = {each for each in self._reading if not each.generated}
+        return 0 if self._ghosts or self._reading else len(self._work)
 
     def begin(self, work: Work, now: float) -> None:
         if not self._work and not self.stalled:
@@ -60,9 +63,11 @@ class Watchdog:
                 self._ghosts.clear()
             self._progress_at, self._longest_allowed = now, 0
         self._work.add(work)
+        self._reading.add(work)
 
     def end(self, work: Work, *, finished: bool) -> None:
         self._work.discard(work)
+        self._reading.discard(work)
         if not finished and not work.generated:
             self._ghosts = sorted([*self._ghosts, work], key=lambda each: -each.prompt_tokens)[:8]
 

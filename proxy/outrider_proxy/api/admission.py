@@ -41,18 +41,18 @@ def install(app: web.Application, book: UsageBook) -> None:
         key = request.get(API_KEY)
         if key is None:
             return await handler(request)
-        asks_for_work, key_id, own = request.method == "POST", key.id, Caller(key.terms)
+        asks_for_work, key_id = request.method == "POST", key.id
+        own = Caller(key.terms, key_id)
         if asks_for_work:
             _check_room(key, in_hand[key_id])
         in_hand[key_id] += asks_for_work
-        earlier = CALLER.set(own)
+        CALLER.set(own)
         try:
             return await handler(request)
         finally:
-            CALLER.reset(earlier)
             in_hand[key_id] -= asks_for_work
-            if request[TRACE].model:
-                book.add(key_id, _used(request[TRACE], own))
+            if (trace := request[TRACE]).model:
+                book.add(key_id, _used(trace, own))
 
     app.middlewares.append(admit)
 

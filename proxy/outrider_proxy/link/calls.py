@@ -1,10 +1,8 @@
 """The proxy's end of one relay stream."""
 
 import asyncio
-import contextlib
 import itertools
-from collections import deque
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Iterable
 
 from outrider_protos.link import PIECE_BYTES
 from outrider_protos.outbox import Outbox
@@ -18,27 +16,24 @@ class Call:
     """One request on its way through an agent. Frames wait here until its task takes them."""
 
     def __init__(self) -> None:
-        self.ended = False
-        self._frames: deque[pb.Frame] = deque()
+        self.number = 0
+        # The frame that ended it, once that has come.
+        self.last: pb.Frame | None = None
+        self._chunks: list[pb.Chunk] = []
         self._pieces = bytearray()
         self._bytes = 0
-        self._arrived = asyncio.Event()
+        self._arrival: asyncio.Future[None] | None = None
 
-    async def receive(self) -> list[pb.Frame]:
-        """All frames that have come, at least one. Chunks are whole."""
-        await self._arrived.wait()
-        self._arrived.clear()
-        frames = list(self._frames)
-        self._frames.clear()
-        self._bytes = len(self._pieces)
-        return frames
-
-    async def until_ended(self) -> None:
-        """Only before the whole body has gone out, when no other frame can come."""
-        await self._arrived.wait()
+    async def receive(self) -> list[pb.Chunk]:
+        """All chunks that have come, each whole. There is at least one, unless it has ended."""
+        if not (self._chunks or self.last):
+            self._arrival = asyncio.get_running_loop().create_future()
+            await self._arrival
+        chunks, self._chunks, self._bytes = self._chunks, [], len(self._pieces)
+        return chunks
 
     def deliver(self, frame: pb.Frame) -> None:
-        if self.ended:
+        if self.last:
             return
         if frame.HasField("chunk"):
             chunk = frame.chunk
@@ -52,10 +47,11 @@ class Call:
             if self._pieces:
                 chunk.data = bytes(self._pieces) + chunk.data
                 self._pieces.clear()
+            self._chunks.append(chunk)
         else:
-            self.ended = True
-        self._frames.append(frame)
-        self._arrived.set()
+            self.last = frame
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
 
     def abort(self, code: str, message: str, status: int = 502) -> None:
         self.deliver(pb.Frame(error=pb.Error(status=status, code=code, message=message)))
@@ -64,43 +60,42 @@ class Call:
 class RelayLink:
     def __init__(self, host: str) -> None:
         self.outbox = Outbox[pb.Command]()
+        self.calls: dict[int, Call] = {}
         self._host = host
-        self._calls: dict[int, Call] = {}
         self._numbers = itertools.count(1)
         self._closed = False
 
-    @contextlib.asynccontextmanager
-    async def call(self, call: Call, begin: pb.Begin, body: bytes) -> AsyncIterator[None]:
-        """Leaving the context before the agent has finished cancels its work."""
-        number = next(self._numbers)
-        self._calls[number] = call
+    async def send(self, call: Call, begin: pb.Begin, body: bytes) -> None:
+        """The caller must `hang_up`, however this ends."""
+        number = call.number = next(self._numbers)
+        self.calls[number] = call
         begin.body_size = len(body)
         if self._closed:
             self.close()
-        try:
-            self.outbox.put(pb.Command(call=number, begin=begin))
-            for start in range(0, len(body), PIECE_BYTES):
-                if self.outbox.is_full:
-                    # The host may have frozen, and the call be moved meanwhile.
-                    await race(self.outbox.room(), call.until_ended())
-                if call.ended:
-                    break
-                piece = body[start : start + PIECE_BYTES]
-                self.outbox.put(pb.Command(call=number, body=piece), len(piece))
-            yield
-        finally:
-            if self._calls.pop(number, None):
-                self.outbox.put(pb.Command(call=number, cancel=pb.Cancel()))
+        self.outbox.put(pb.Command(call=number, begin=begin))
+        for start in range(0, len(body), PIECE_BYTES):
+            if self.outbox.is_full:
+                # The host may have frozen, and the call be moved. No chunk can come as yet.
+                await race(self.outbox.room(), call.receive())
+            if call.last:
+                break
+            piece = body[start : start + PIECE_BYTES]
+            self.outbox.put(pb.Command(call=number, body=piece), len(piece))
+
+    def hang_up(self, call: Call) -> None:
+        """Cancels the agent's work, unless it has finished."""
+        if self.calls.pop(call.number, None):
+            self.outbox.put(pb.Command(call=call.number, cancel=pb.Cancel()))
 
     def deliver(self, frames: Iterable[pb.Frame]) -> None:
         for frame in frames:
-            if call := self._calls.get(frame.call):
+            if call := self.calls.get(frame.call):
                 call.deliver(frame)
                 if not frame.HasField("chunk"):
-                    del self._calls[frame.call]
+                    del self.calls[frame.call]
 
     def close(self) -> None:
         self._closed = True
         self.outbox.close()
-        for call in self._calls.values():
+        for call in self.calls.values():
             call.abort("host_lost", f"The connection to host {self._host} was lost.")

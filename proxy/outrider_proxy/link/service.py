@@ -32,7 +32,7 @@ _SERVER_OPTIONS = (
     # With SO_REUSEPORT, gRPC's default, a second proxy would share the port in silence.
     ("grpc.so_reuseport", 0),
     # An agent keeps two, and one for each file that it copies.
-    ("grpc.max_allowed_incoming_connections", 1024),
+    ("grpc.max_allowed_incoming_connections", 4096),
     ("grpc.max_concurrent_streams", 4),
     ("grpc.server_handshake_timeout_ms", 10_000),
     # Without a call, that is.
@@ -156,7 +156,7 @@ class LinkService:
                 relay.deliver(batch.frames)
 
         async def write() -> None:
-            async for batch in relay.outbox.batches():
+            async for batch in relay.outbox.batches(relay.calls):
                 await context.write(relay_pb2.Commands(commands=batch))
 
         try:

@@ -1,7 +1,7 @@
 """On whose behalf a task runs. It is ambient, so that no dialect can forget to pass it on."""
 
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from outrider_proxy.store.state import Terms
 
@@ -10,7 +10,9 @@ from outrider_proxy.store.state import Terms
 class Caller:
     """One request, with the terms of its key."""
 
-    terms: Terms = field(default_factory=Terms)
+    terms: Terms = Terms()  # noqa: RUF009
+    # The key's id. Those who call without one share a queue as if they had the same.
+    key: str = ""
     # What engines have done for it, even if it never gets to its end.
     prompt_tokens: int = 0
     completion_tokens: int = 0

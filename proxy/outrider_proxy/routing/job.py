@@ -1,14 +1,14 @@
 """What the router carries, and where it delivers the answer."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, Protocol
+
+from msgspec import Struct
 
 from outrider_protos.v1 import relay_pb2 as pb
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(Struct, frozen=True):
     """One generation or one batch of embeddings, in the engine's terms."""
 
     model: str

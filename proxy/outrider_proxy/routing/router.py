@@ -1,10 +1,9 @@
 """Carries one job to a replica and its answer back, and to another replica if that one fails."""
 
 import asyncio
-import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from functools import partial
 
 import msgspec
 import structlog
@@ -14,9 +13,11 @@ from outrider_proxy.control.events import EventLog
 from outrider_proxy.errors import ApiError
 from outrider_proxy.link.calls import Call
 from outrider_proxy.routing.caller import caller
+from outrider_proxy.routing.habits import ask_of
 from outrider_proxy.routing.job import Job, Sink
+from outrider_proxy.routing.lanes import Slot
 from outrider_proxy.routing.screen import screen
-from outrider_proxy.routing.slots import Slot, Slots
+from outrider_proxy.routing.slots import Slots
 from outrider_proxy.routing.strikes import WEIGHTS, Culprits, Strikes
 from outrider_proxy.routing.transcript import Transcript
 
@@ -37,11 +38,11 @@ class Router:
     async def run(self, job: Job, sink: Sink) -> pb.End:
         """Cancelling this stops the engine's work."""
         screen(job.body)
-        journey, own = _Journey(self, job, sink), caller()
+        journey, end = _Journey(self, job, sink), None
         try:
-            return await journey.run()
+            return (end := await journey.run())
         finally:
-            made = journey.so_far()
+            made, own = end or journey.so_far(), caller()
             own.prompt_tokens += made.prompt_tokens
             own.completion_tokens += made.completion_tokens
 
@@ -59,6 +60,7 @@ class _Journey:
         self._furthest = 0
         self._has_queued = False
         self._was_struck = False
+        self._has_the_turn = False
         # It runs on in single file, and while agents answer "busy": those are waiting too.
         self._waiting_since = time.time()
 
@@ -85,24 +87,27 @@ class _Journey:
 
     async def _attempt(self) -> tuple[Slot, pb.Frame]:
         job, slots = self._job, self._router.slots
-        if not self._is_committed:
+        if self._has_queued and not self._is_committed:
             self._transcript = Transcript(job)
         request = self._transcript.next_request()
         body = self._original if request is job.body else msgspec.json.encode(request)
-        with contextlib.ExitStack() as turn:
-            if self._was_struck:
-                await self._router.single_file[job.model].acquire()
-                turn.callback(self._router.single_file[job.model].release)
-            slot = await slots.acquire(job.model, self._waiting_since, is_retry=self._has_queued)
-            last, self._has_queued = pb.Frame(), True
+        ask, since = ask_of(job.endpoint, request, len(body)), self._waiting_since
+        if self._was_struck:
+            await self._router.single_file[job.model].acquire()
+            self._has_the_turn = True
+        try:
+            slot = await slots.acquire(job.model, ask, since, is_retry=self._has_queued)
+            call, self._has_queued = Call(), True
             try:
-                last = await self._relay(slot, body, turn.close)
+                return slot, await self._relay(slot, call, body)
             finally:
-                slots.release(slot, rest=last.HasField("busy") or last.error.status >= 500)
-        return slot, last
+                slot.relay.hang_up(call)
+                self._release(slot, call.last)
+        finally:
+            self._pass_the_turn()
 
-    async def _relay(self, slot: Slot, body: bytes, on_progress: Callable[[], None]) -> pb.Frame:
-        job, sink = self._job, self._sink
+    async def _relay(self, slot: Slot, call: Call, body: bytes) -> pb.Frame:
+        job, sink, transcript = self._job, self._sink, self._transcript
         begin = pb.Begin(
             replica=slot.replica.id,
             endpoint=job.endpoint,
@@ -110,32 +115,45 @@ class _Journey:
             event_prefix=job.event_prefix,
             choice=job.choice,
             whole=job.whole,
-            movable=not sink.is_live or self._transcript.can_be_continued,
+            merged=not sink.is_live,
+            movable=not sink.is_live or transcript.can_be_continued,
         )
         is_untold_retry = self._attempts > 0
         if not is_untold_retry:
             sink.begin(slot.replica.host, is_retry=False)
-        call = Call()
-        slot.leave = lambda code, why: self._leave(call, code, why)
-        async with slot.relay.call(call, begin, body):
-            while True:
-                frames = await call.receive()
-                # A busy replica is asked again many times a second, and those are no attempts.
-                if is_untold_retry and not frames[-1].HasField("busy"):
-                    sink.begin(slot.replica.host, is_retry=True)
-                    is_untold_retry = False
-                if data := self._transcript.add(frames):
-                    await sink.write(data)
-                if not frames[-1].HasField("chunk"):
-                    return frames[-1]
-                if self._was_struck:
-                    on_progress()
+        slot.leave = partial(self._leave, call)
+        await slot.relay.send(call, begin, body)
+        while True:
+            chunks, last = await call.receive(), call.last
+            # A busy replica is asked again many times a second, and those are no attempts.
+            if is_untold_retry and not (last and last.HasField("busy")):
+                sink.begin(slot.replica.host, is_retry=True)
+                is_untold_retry = False
+            if data := transcript.add(chunks, is_complete=bool(last and last.HasField("end"))):
+                slot.made = transcript.latest_tokens
+                await sink.write(data)
+            if last:
+                return last
+            if self._has_the_turn:
+                self._pass_the_turn()
+
+    def _release(self, slot: Slot, last: pb.Frame | None) -> None:
+        if last and last.HasField("end"):
+            self._router.slots.release(slot, last.end)
+        else:
+            rest = last is not None and (last.HasField("busy") or last.error.status >= 500)
+            self._router.slots.release(slot, self._transcript.latest_attempt(), rest=rest)
+
+    def _pass_the_turn(self) -> None:
+        if self._has_the_turn:
+            self._has_the_turn = False
+            self._router.single_file[self._job.model].release()
 
     def _leave(self, call: Call, code: str, why: str) -> bool:
         """On mere suspicion, so only if the request stands to lose nothing by it."""
         is_safe = code not in WEIGHTS or self._strikes.can_afford(code, self._transcript.tokens)
         has_attempts = self._attempts < _MOST_ATTEMPTS // 2 and self._fruitless < 2
-        if call.ended or not (is_safe and has_attempts and self._can_go_on):
+        if call.last or not (is_safe and has_attempts and self._can_go_on):
             return False
         call.abort(code, why)
         return True

@@ -23,19 +23,20 @@ _MOST_PIECES = 200_000
 
 def screen(body: Mapping[str, Any]) -> None:
     for field in _SCHEMA_FIELDS:
-        if any(not each.startswith("#") for each in _references(body.get(field))):
+        if field in body and any(not each.startswith("#") for each in _references(body[field])):
             raise invalid(
                 "A schema's `$ref` points outside it, and Outrider fetches nothing. Put the "
                 "definition under `$defs`, and refer to it as `#/$defs/NAME`.",
                 "tools" if field == "tools" else "response_format",
             )
-    grammar = body.get("grammar") or ""
-    # Such a grammar can hold schemas that are not screened, and most builds ignore it in silence.
-    if grammar.startswith("%"):
-        raise invalid("`grammar` takes GBNF only, and no %llguidance.", "grammar")
-    _check_nesting([grammar], _GRAMMAR_BRACKETS, "grammar")
-    calls = (call for each in body.get("messages", ()) for call in each.get("tool_calls", ()))
-    _check_nesting([call["function"]["arguments"] for call in calls], _JSON_BRACKETS, "messages")
+    if grammar := body.get("grammar"):
+        # Such a grammar can hold schemas that are not screened, and most builds ignore it.
+        if grammar.startswith("%"):
+            raise invalid("`grammar` takes GBNF only, and no %llguidance.", "grammar")
+        _check_nesting([grammar], _GRAMMAR_BRACKETS, "grammar")
+    if calls := [call for each in body.get("messages", ()) for call in each.get("tool_calls", ())]:
+        arguments = [call["function"]["arguments"] for call in calls]
+        _check_nesting(arguments, _JSON_BRACKETS, "messages")
 
 
 def _references(schema: object) -> Iterator[str]:

@@ -1,27 +1,33 @@
-"""A bounded queue per model, and the choice of a replica for whoever is first in it."""
+"""Gives each request a slot on the replica that should finish it first, now or after a wait."""
 
 import asyncio
-import bisect
 import math
 import time
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from operator import attrgetter
 
+from outrider_protos.v1 import relay_pb2 as pb
 from outrider_proxy.control.cluster import Cluster
 from outrider_proxy.errors import ApiError
 from outrider_proxy.fleet.picture import Demand, Use, Wish
 from outrider_proxy.fleet.replicas import Replica
-from outrider_proxy.link.calls import RelayLink
 from outrider_proxy.routing.caller import caller
+from outrider_proxy.routing.habits import NOTHING, Ask, Habits
+from outrider_proxy.routing.lanes import Forecast, Lane, Slot, speed_of
+from outrider_proxy.routing.queue import Queue, Waiter
 from outrider_proxy.scheduling.health import Fitness, fitness, lost_card
 
 # How long a replica that answered "busy" is left alone: another proxy holds its slots.
 _BUSY_SECONDS = 0.05
 # A stream that moves has its prompt read again, so it leaves a slow replica only for this gain.
 _WORTH_MOVING = 1.5
-# A step of priority is a head start, so whoever has waited for long enough is passed by nobody.
-_HEAD_START_SECONDS = 10
+_REMINDER_SECONDS = 0.25
+# So far down a queue, a slot that is free is offered.
+_MOST_OFFERS = 128
+
+_UNUSED = Use()
+_cost = attrgetter("cost")
 
 
 @dataclass(frozen=True)
@@ -30,93 +36,60 @@ class QueueLimits:
     seconds: float = 600
 
 
-@dataclass(eq=False)
-class Slot:
-    replica: Replica
-    relay: RelayLink
-    # Asks its holder to go on elsewhere, with an error's code and message. False if it cannot.
-    leave: Callable[[str, str], bool] = lambda code, why: False
-
-
-@dataclass(frozen=True)
-class _Server:
-    """A replica that takes requests."""
-
-    replica: Replica
-    relay: RelayLink
-    is_ailing: bool
-
-
-@dataclass(eq=False)
-class _Waiter:
-    granted: asyncio.Future[Slot]
-    # It has had a slot before. It goes first, and outlasts a moment with no replica in sight.
-    is_retry: bool
-    since: float
-    priority: int
-
-    def rank(self) -> float:
-        return -math.inf if self.is_retry else self.since - _HEAD_START_SECONDS * self.priority
-
-
-@dataclass
-class _Queue:
-    waiters: deque[_Waiter] = field(default_factory=deque)
-    since: float = field(default_factory=time.time)
-    served_at: float = 0
-
-
 class Slots:
+    """Its counts are only hints: the agent has the true ones."""
+
     def __init__(self, cluster: Cluster, limits: QueueLimits) -> None:
         # Called when a request waits for a model that has no replica to serve it.
         self.on_starved: Callable[[], None] = lambda: None
         self._cluster = cluster
         self.limits = limits
-        self._queues: dict[str, _Queue] = {}
-        self._serving: dict[str, list[_Server]] = {}
-        # Only hints: the agent has the true counts.
-        self._held: dict[str, set[Slot]] = {}
+        self._queues: dict[str, Queue] = {}
+        # By replica, for each that has served.
+        self._lanes: dict[str, Lane] = {}
+        # By model, those that take requests now.
+        self._serving: dict[str, list[Lane]] = {}
         self._last_used: dict[str, float] = {}
         self._wishes: dict[str, Wish] = {}
-        self._resting: set[str] = set()
         cluster.listeners.append(self.refresh)
 
     async def acquire(
-        self, model: str, since: float | None = None, *, is_retry: bool = False
+        self, model: str, ask: Ask = NOTHING, since: float | None = None, *, is_retry: bool = False
     ) -> Slot:
         """The caller must `release` what it gets. `since` is for one that has waited already."""
-        since = since or time.time()
-        if is_retry and time.time() - since > self.limits.seconds:
+        now = time.time()
+        since = since or now
+        if is_retry and now - since > self.limits.seconds:
             raise self._timed_out(model)
         queue = self._queues.get(model)
-        if queue is None and (slot := self._take(model)):
-            return slot
-        waiter = _Waiter(
-            asyncio.get_running_loop().create_future(), is_retry, since, caller().terms.priority
-        )
-        queue = queue or self._queues.setdefault(model, _Queue())
-        bisect.insort(queue.waiters, waiter, key=_Waiter.rank)
+        if queue is None and (lanes := self._candidates(model)):
+            best = min([lane.forecast(ask, now) for lane in lanes], key=_cost)
+            if best.lane.free_slots:
+                return self._take(ask, best, now)
+        granted, own = asyncio.get_running_loop().create_future(), caller()
+        waiter = Waiter(granted, ask, since, own.key, own.terms.priority, is_retry)
+        queue = queue or self._queues.setdefault(model, Queue())
+        queue.join(waiter)
+        self._dispatch(model)
         if len(queue.waiters) > self.limits.length and not is_retry:
             _turn_away(queue.waiters.pop(), model, len(queue.waiters))
-        self._dispatch(model)
+            self._dispatch(model)
         if model not in self._serving:
             self.on_starved()
         return await self._wait(model, queue, waiter)
 
-    def release(self, slot: Slot, *, rest: bool = False) -> None:
+    def release(self, slot: Slot, end: pb.End | None = None, *, rest: bool = False) -> None:
         """With `rest`, the replica gets no request for a moment."""
-        replica, model = slot.replica.id, slot.replica.spec.model
-        self._held[replica].remove(slot)
-        if not self._held[replica]:
-            del self._held[replica]
-        self._last_used[replica] = time.time()
+        lane, model, now = slot.lane, slot.replica.spec.model, time.time()
+        lane.give_back(slot, end, now)
+        self._last_used[slot.replica.id] = now
+        if rest and not lane.is_resting:
+            lane.is_resting = True
+            asyncio.get_running_loop().call_later(_BUSY_SECONDS, self._wake, lane, model)
         if queue := self._queues.get(model):
             # A model that is draining is being served. It must not starve its way back in first.
-            queue.served_at = time.time()
-        if rest and replica not in self._resting:
-            self._resting.add(replica)
-            asyncio.get_running_loop().call_later(_BUSY_SECONDS, self._wake, replica, model)
-        self._dispatch(model)
+            queue.served_at = now
+            self._dispatch(model)
 
     def keep(self, model: str, seconds: float) -> None:
         """The replicas that a model has now may stay unused for this long."""
@@ -141,18 +114,23 @@ class Slots:
 
     def refresh(self) -> None:
         """Catch up with the cluster's replicas."""
-        cluster = self._cluster
+        cluster, replicas = self._cluster, self._cluster.replicas
+        self._lanes = {k: v for k, v in self._lanes.items() if k in replicas or v.held}
+        self._last_used = {k: v for k, v in self._last_used.items() if k in replicas}
+        self._wishes = {k: v for k, v in self._wishes.items() if k in replicas}
+        habits = {lane.replica.spec.model: lane.habits for lane in self._lanes.values()}
         self._serving = {}
-        for replica in cluster.replicas.values():
-            fit = fitness(cluster.hosts[replica.host], replica)
+        for replica in replicas.values():
+            fit, model = fitness(cluster.hosts[replica.host], replica), replica.spec.model
             if fit != Fitness.UNFIT and (relay := cluster.sessions[replica.host].relay):
-                server = _Server(replica, relay, fit == Fitness.AILING)
-                self._serving.setdefault(replica.spec.model, []).append(server)
-        self._last_used = {k: v for k, v in self._last_used.items() if k in cluster.replicas}
-        self._wishes = {k: v for k, v in self._wishes.items() if k in cluster.replicas}
-        for held in self._held:
-            if held in cluster.replicas:
-                self._rescue(cluster.replicas[held])
+                if (lane := self._lanes.get(replica.id)) is None:
+                    lane = Lane(replica, relay, habits.setdefault(model, Habits()))
+                lane.follow(replica, relay)
+                lane.is_ailing, self._lanes[replica.id] = fit == Fitness.AILING, lane
+                self._serving.setdefault(model, []).append(lane)
+        for key, lane in self._lanes.items():
+            if lane.held and key in replicas:
+                self._rescue(replicas[key], lane)
         for model in list(self._queues):
             self._dispatch(model)
 
@@ -163,12 +141,13 @@ class Slots:
         }
 
     def use(self) -> dict[str, Use]:
+        in_flight = {key: len(lane.held) for key, lane in self._lanes.items()}
         return {
-            each: Use(self._in_flight(each), at, self._wishes.get(each, Wish()))
+            each: Use(in_flight.get(each, 0), at, self._wishes.get(each, Wish()))
             for each, at in self._last_used.items()
         }
 
-    async def _wait(self, model: str, queue: _Queue, waiter: _Waiter) -> Slot:
+    async def _wait(self, model: str, queue: Queue, waiter: Waiter) -> Slot:
         granted = waiter.granted
         try:
             await asyncio.wait([granted], timeout=waiter.since + self.limits.seconds - time.time())
@@ -189,41 +168,58 @@ class Slots:
         message = f"{model} is {doing} after {self.limits.seconds:g} s. See `outrider status`."
         return ApiError(503, "queue_timeout", message, retry_after=10)
 
-    def _wake(self, replica: str, model: str) -> None:
-        self._resting.discard(replica)
+    def _wake(self, lane: Lane, model: str) -> None:
+        lane.is_resting = False
         self._dispatch(model)
 
     def _dispatch(self, model: str) -> None:
-        queue = self._queues.get(model)
+        """Offer the free slots down the queue. Who declines is booked on the replica it wants."""
+        queue, now = self._queues.get(model), time.time()
         if queue is None:
             return
-        while queue.waiters:
-            if not queue.waiters[0].granted.done():
-                if not (slot := self._take(model)):
-                    return
-                queue.waiters[0].granted.set_result(slot)
-                queue.served_at = time.time()
-            queue.waiters.popleft()
-        del self._queues[model]
+        if queue.reminder:
+            queue.reminder.cancel()
+        booked: dict[Lane, float] = {}
+        lanes = self._candidates(model)
+        for waiter in queue.waiters[:_MOST_OFFERS] if lanes else ():
+            if waiter.granted.done():
+                continue
+            choice = _choose(waiter, lanes, booked, now)
+            if not choice.lane.free_slots:
+                engine_seconds = choice.read + choice.answer / choice.lane.slots
+                booked[choice.lane] = booked.get(choice.lane, 0) + engine_seconds
+                continue
+            queue.serve(waiter, self._take(waiter.ask, choice, now), now)
+            if not (lanes := self._candidates(model)):
+                break
+        if not queue.waiters:
+            del self._queues[model]
+        elif lanes:
+            loop = asyncio.get_running_loop()
+            queue.reminder = loop.call_later(_REMINDER_SECONDS, self._dispatch, model)
 
-    def _take(self, model: str) -> Slot | None:
-        free = [
-            server
-            for server in self._serving.get(model, ())
-            if self._free_slots(server) and server.replica.id not in self._resting
-        ]
+    def _candidates(self, model: str) -> list[Lane]:
+        """The replicas to choose from; none, unless one of them has a free slot."""
+        lanes = [each for each in self._serving.get(model, ()) if not each.is_resting]
+        free = [each for each in lanes if each.free_slots]
         if not free:
-            return None
-        if len(free) > 1:
-            fastest_fit = max((_speed(s.replica) for s in free if not s.is_ailing), default=0)
-            free = [s for s in free if not s.is_ailing or _speed(s.replica) > fastest_fit] or free
-        server = min(free, key=self._expected_pace)
-        slot = Slot(server.replica, server.relay)
-        self._held.setdefault(slot.replica.id, set()).add(slot)
-        self._last_used[slot.replica.id] = time.time()
-        return slot
+            return []
+        for lane in lanes:
+            lane.strangers = 0
+            for peer in self._cluster.role.peers.values():
+                lane.strangers += peer.use.get(lane.replica.id, _UNUSED).in_flight
+        # One that has lost a card may still have its old speed on record.
+        return [
+            lane
+            for lane in lanes
+            if not lane.is_ailing or all(e.is_ailing or e.speed < lane.speed for e in free)
+        ]
 
-    def _rescue(self, replica: Replica) -> None:
+    def _take(self, ask: Ask, choice: Forecast, now: float) -> Slot:
+        self._last_used[choice.lane.replica.id] = now
+        return choice.lane.take(ask, choice, now)
+
+    def _rescue(self, replica: Replica, lane: Lane) -> None:
         """Move requests off a replica that is in trouble, but only if there is a better one."""
         host = self._cluster.hosts[replica.host]
         others = self._serving.get(replica.spec.model, ())
@@ -232,39 +228,35 @@ class Slots:
         elif replica.status.stalled:
             code, room = "engine_stalled", math.inf if others else 0
         elif replica.evacuating or host.leaving or lost_card(host, replica):
-            code, room = "moved", sum(self._free_slots(s) for s in others if not s.is_ailing)
+            code, room = "moved", sum(each.free_slots for each in others if not each.is_ailing)
         elif replica.degraded:
-            worth_it = _WORTH_MOVING * _speed(replica)
-            faster = (s for s in others if not s.is_ailing and _speed(s.replica) > worth_it)
-            code, room = "moved", sum(map(self._free_slots, faster))
+            worth_it = _WORTH_MOVING * speed_of(replica)
+            faster = (each for each in others if not each.is_ailing and each.speed > worth_it)
+            code, room = "moved", sum(each.free_slots for each in faster)
         else:
             return
-        for slot in self._held[replica.id]:
+        for slot in lane.held:
             if room > 0 and slot.leave(code, f"The replica on {host.name} could not go on."):
                 room -= 1
 
-    def _in_flight(self, replica: str) -> int:
-        return len(self._held.get(replica, ()))
 
-    def _free_slots(self, server: _Server) -> int:
-        return max(0, server.replica.spec.config.slots - self._in_flight(server.replica.id))
+def _choose(waiter: Waiter, lanes: list[Lane], booked: dict[Lane, float], now: float) -> Forecast:
+    forecasts = [lane.forecast(waiter.ask, now, booked.get(lane, 0)) for lane in lanes]
+    best = min(forecasts, key=_cost)
+    best_free = min((each for each in forecasts if each.lane.free_slots), key=_cost)
+    # A stream that has broken off goes on at once.
+    if best is best_free or waiter.is_retry:
+        return best_free
+    # A forecast can be wrong, so nobody holds out for longer than that could have gained.
+    waiter.declined_at = waiter.declined_at or now
+    most_gain = best_free.cost - (best.cost - best.wait)
+    return best if now - waiter.declined_at < most_gain else best_free
 
-    def _expected_pace(self, server: _Server) -> float:
-        replica = server.replica.id
-        peers = self._cluster.role.peers.values()
-        others = sum(each.use[replica].in_flight for each in peers if replica in each.use)
-        return (self._in_flight(replica) + others + 1) / _speed(server.replica)
 
-
-def _turn_away(waiter: _Waiter, model: str, ahead: int) -> None:
+def _turn_away(waiter: Waiter, model: str, ahead: int) -> None:
     message = (
         f"{ahead} requests are already waiting for {model}. Retry shortly, or raise its --slots or "
         "--max-replicas."
     )
     if not waiter.granted.done():
         waiter.granted.set_exception(ApiError(429, "queue_full", message, retry_after=2))
-
-
-def _speed(replica: Replica) -> float:
-    status = replica.status
-    return status.tokens_per_second or (status.probe.speed if status.probe else 0) or 1

@@ -16,7 +16,7 @@ class Transcript:
         self._held = b""
         self._prompt_tokens = 0
         self._earlier_tokens = 0
-        self._latest_tokens = 0
+        self.latest_tokens = 0
         self._reasoning_tokens = 0
 
     @property
@@ -25,26 +25,26 @@ class Transcript:
 
     @property
     def tokens(self) -> int:
-        return self._earlier_tokens + self._latest_tokens
+        return self._earlier_tokens + self.latest_tokens
 
     @property
     def can_be_continued(self) -> bool:
         """The engine would start these grammars again from their root."""
-        return not any(self._job.body.get(field) for field in ("grammar", "json_schema"))
+        return not (self._job.body.get("grammar") or self._job.body.get("json_schema"))
 
     @property
     def is_at_limit(self) -> bool:
         limit = self._job.body.get("max_tokens")
         return limit is not None and self.tokens >= limit
 
-    def add(self, frames: Iterable[pb.Frame]) -> bytes:
+    def add(self, chunks: Iterable[pb.Chunk], *, is_complete: bool) -> bytes:
         """Return what may be passed on now."""
         data = b""
-        for frame in frames:
-            chunk = frame.chunk
+        for chunk in chunks:
             text, reasoning = chunk.text, chunk.reasoning
+            self._held += chunk.data
             if text or reasoning:
-                self._latest_tokens = chunk.tokens
+                self.latest_tokens = chunk.tokens
                 if text:
                     self._text.append(text)
                 if reasoning:
@@ -52,16 +52,12 @@ class Transcript:
                     self._reasoning_tokens = self.tokens
                 if not self._prompt_tokens:
                     self._prompt_tokens = chunk.prompt_tokens
-            elif not frame.HasField("end"):
-                self._held += chunk.data
-                continue
-            data += self._held + chunk.data
-            self._held = b""
-        return data
+                data, self._held = data + self._held, b""
+        return data + self._held if is_complete else data
 
     def next_request(self) -> Mapping[str, Any]:
         """Also begins a new attempt."""
-        self._earlier_tokens, self._latest_tokens, self._held = self.tokens, 0, b""
+        self._earlier_tokens, self.latest_tokens, self._held = self.tokens, 0, b""
         if self.is_empty:
             return self._job.body
         body, text = dict(self._job.body), "".join(self._text)
@@ -83,6 +79,13 @@ class Transcript:
             end.cached_tokens = min(end.cached_tokens, self._prompt_tokens)
             end.completion_tokens += self._earlier_tokens
         return end
+
+    def latest_attempt(self) -> pb.End | None:
+        """What an attempt that broke off has left in its engine, if it got anywhere."""
+        if not self.latest_tokens:
+            return None
+        prompt_tokens = self._prompt_tokens + self._earlier_tokens
+        return pb.End(prompt_tokens=prompt_tokens, completion_tokens=self.latest_tokens)
 
     def cut_short(self) -> pb.End:
         return pb.End(

@@ -1,8 +1,7 @@
 """Chat and text completions. Inside, each choice is a stream, whether the client's is or not."""
 
-import dataclasses
-
 from aiohttp import web
+from msgspec import structs
 
 from outrider_protos.v1 import relay_pb2 as pb
 from outrider_proxy.api.envelope import TRACE, json_response
@@ -64,7 +63,7 @@ class Exchange:
             end.finish_reason = "tool_calls" if end.finish_reason == "stop" else end.finish_reason
         elif "logprobs" in body and "tools" in body:
             # The engine refuses to stream these together.
-            await self._router.run(dataclasses.replace(job, body=body, whole=True), held)
+            await self._router.run(structs.replace(job, body=body, whole=True), held)
             data, end = reply.replay(index, bytes(held.kept))
         else:
             return await self._router.run(job, delivery)

@@ -1,0 +1,122 @@
+"""A prompt's fingerprint, and which prompts a replica's engine still holds.
+
+The proxy has no tokenizer and keeps no text, so a prompt is a chain of hashes of its beginnings.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+# A message is cut into blocks, which grow with the prompt so that a long one has few.
+_BLOCK_BYTES, _BLOCK_SHARE = 512, 16
+# What a message with an image counts as: its bytes say nothing of its tokens.
+_IMAGE_BYTES = 4096
+# Beyond its slots, an engine keeps in RAM as many prompts as fit.
+_BEYOND_SLOTS = 32
+# Never none, or a replica would get no chance to show that it does keep them.
+_LEAST_TRUST = 0.1
+_LEARNING = 0.1
+
+_encode = msgspec.json.Encoder().encode
+
+
+@dataclass(slots=True)
+class Prompt:
+    size: int
+    # The hash of each beginning, shortest first, and its size.
+    marks: dict[int, int]
+
+    @classmethod
+    def of(cls, body: Mapping[str, Any]) -> "Prompt":
+        mark, size, marks = 0, 0, {}
+        for part in _parts(body):
+            data = _encode(part)
+            if isinstance(part, dict) and isinstance(part.get("content"), list):
+                mark, size = hash((mark, data)), size + _IMAGE_BYTES
+                marks[mark] = size
+                continue
+            start = 0
+            while block := data[start : start + max(_BLOCK_BYTES, size // _BLOCK_SHARE)]:
+                mark, size, start = hash((mark, block)), size + len(block), start + len(block)
+                marks[mark] = size
+        return cls(size, marks)
+
+
+def _parts(body: Mapping[str, Any]) -> Iterator[object]:
+    """In the order in which chat templates have them."""
+    if "tools" in body:
+        yield body["tools"]
+    yield from body["messages"] if "messages" in body else [body.get("prompt")]
+
+
+@dataclass(eq=False, slots=True)
+class Held:
+    """A prompt and its answer, in an engine's cache."""
+
+    prompt: Prompt
+    prompt_tokens: int
+    answer_tokens: int
+    used_at: float
+
+
+@dataclass(slots=True)
+class Match:
+    held: Held
+    tokens: float
+    # The new prompt begins with the whole of the held one: it is that conversation's next turn.
+    is_sequel: bool
+    is_in_slot: bool
+
+
+class PromptCache:
+    """Only a belief, which each answer corrects with the engine's count of cached tokens."""
+
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
+        # The least recently used first.
+        self._held: list[Held] = []
+        self._latest_with: dict[int, Held] = {}
+        # How much of a match turns out to be there, by whether it should still be in a slot.
+        self._trust = {True: 1.0, False: 0.5}
+
+    def match(self, prompt: Prompt) -> Match | None:
+        held, size = None, 0
+        for mark, size_there in prompt.marks.items():
+            if mark not in self._latest_with:
+                break
+            held, size = self._latest_with[mark], size_there
+        if held is None:
+            return None
+        is_sequel = size == held.prompt.size < prompt.size
+        tokens = held.prompt_tokens * size / held.prompt.size + is_sequel * held.answer_tokens
+        return Match(held, tokens, is_sequel, held in self._held[-self._slots :])
+
+    def likely_tokens(self, match: Match) -> float:
+        return match.tokens * self._trust[match.is_in_slot]
+
+    def next_to_go(self) -> tuple[Held, float] | None:
+        """What a new conversation would push out of a slot, and the share that would be lost."""
+        if len(self._held) < self._slots:
+            return None
+        return self._held[-self._slots], max(0, self._trust[True] - self._trust[False])
+
+    def add(self, held: Held, match: Match | None, cached_tokens: int | None) -> None:
+        if match and match.tokens and cached_tokens is not None:
+            trust = self._trust[match.is_in_slot]
+            trust += _LEARNING * (min(1, cached_tokens / match.tokens) - trust)
+            self._trust[match.is_in_slot] = max(_LEAST_TRUST, trust)
+        self._latest_with.update(dict.fromkeys(held.prompt.marks, held))
+        self._held.append(held)
+        if match and match.held in self._held and _begins_with(held.prompt, match.held.prompt):
+            self._held.remove(match.held)
+        if len(self._held) > self._slots + _BEYOND_SLOTS:
+            oldest = self._held.pop(0)
+            for mark in oldest.prompt.marks:
+                if self._latest_with.get(mark) is oldest:
+                    del self._latest_with[mark]
+
+
+def _begins_with(prompt: Prompt, beginning: Prompt) -> bool:
+    return next(reversed(beginning.marks)) in prompt.marks

@@ -1,0 +1,68 @@
+"""The order in which requests wait for one model."""
+
+import asyncio
+import bisect
+import math
+import time
+from dataclasses import dataclass, field
+
+from outrider_proxy.routing.habits import Ask
+from outrider_proxy.routing.lanes import Slot
+
+# A step of priority is a head start, so whoever has waited for long enough is passed by nobody.
+_HEAD_START_SECONDS = 10
+
+
+@dataclass(eq=False, slots=True)
+class Waiter:
+    granted: asyncio.Future[Slot]
+    ask: Ask
+    since: float
+    key: str
+    priority: int
+    # It has had a slot before. It goes first, and outlasts a moment with no replica in sight.
+    is_retry: bool
+    # When it first let a free slot go by, for the sake of a better one.
+    declined_at: float | None = None
+    rank: float = -math.inf
+    # Among equal priorities, each key has one request in each round.
+    round: int = 0
+
+
+@dataclass
+class Queue:
+    waiters: list[Waiter] = field(default_factory=list)
+    since: float = field(default_factory=time.time)
+    served_at: float = 0
+    # Set while somebody holds out for a better replica, to look again.
+    reminder: asyncio.TimerHandle | None = None
+
+    # By priority, the round of the request that was served last.
+    _rounds: dict[int, int] = field(default_factory=dict)
+
+    def join(self, waiter: Waiter) -> None:
+        """The last in line is then a request of the key that has the most."""
+        if not waiter.is_retry:
+            waiter.rank = waiter.since - _HEAD_START_SECONDS * waiter.priority
+            equals = [w for w in self.waiters if w.priority == waiter.priority and not w.is_retry]
+            waiter.round = 1 + self._last_round(waiter, equals)
+            if passed := next((each for each in equals if each.round > waiter.round), None):
+                waiter.rank = passed.rank
+                self.waiters.insert(self.waiters.index(passed), waiter)
+                return
+        bisect.insort(self.waiters, waiter, key=lambda each: each.rank)
+
+    def serve(self, waiter: Waiter, slot: Slot, now: float) -> None:
+        waiter.granted.set_result(slot)
+        self.waiters.remove(waiter)
+        self.served_at = now
+        if not waiter.is_retry:
+            self._rounds[waiter.priority] = waiter.round
+
+    def _last_round(self, waiter: Waiter, equals: list[Waiter]) -> int:
+        """That of its key's last request in line, or else the one that is being served."""
+        if own := [each for each in equals if each.key == waiter.key]:
+            return own[-1].round
+        served = self._rounds.get(waiter.priority, 0)
+        # One from far back may have taken a slot that those ahead of it declined.
+        return min(served, equals[0].round) if equals else served
