@@ -23,6 +23,7 @@ from outrider_proxy.api import admission, cors, envelope
 from outrider_proxy.api.body import LARGEST_BODY
 from outrider_proxy.api.door import IDLE_SECONDS, Door
 from outrider_proxy.api.gateway import Gateway
+from outrider_proxy.api.laggards import LAGGARDS, Laggards
 from outrider_proxy.api.routes import client_routes
 from outrider_proxy.control.events import EventLog
 from outrider_proxy.control.standbys import keep_standbys
@@ -123,6 +124,7 @@ async def running_proxy(settings: ProxySettings) -> AsyncIterator[Proxy]:
 
 def _application(settings: ProxySettings, parts: Parts, agent_port: int) -> web.Application:
     app = web.Application(client_max_size=LARGEST_BODY)
+    app[LAGGARDS] = Laggards()
     envelope.install(app, parts.access, parts.request_listeners)
     parts.readiness.install(app)
     admission.install(app, parts.usage)

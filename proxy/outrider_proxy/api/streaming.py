@@ -9,12 +9,11 @@ from aiohttp import web
 
 from outrider_protos.runtime import race
 from outrider_proxy.api.envelope import TRACE, as_api_error
+from outrider_proxy.api.laggards import LAGGARDS, ONE_BYTES
 from outrider_proxy.errors import ApiError
 
 SERVER_SENT_EVENTS = "text/event-stream"
 
-# A client that falls this far behind is dropped: nothing upstream ever waits for it.
-_BUFFER_BYTES = 4 * 1024 * 1024
 _HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
@@ -63,9 +62,8 @@ class EventStream:
         transport = self._request.transport
         if transport is None or transport.is_closing():
             raise ConnectionResetError
-        if transport.get_write_buffer_size() > _BUFFER_BYTES:
-            transport.abort()
-            raise ConnectionResetError
+        if transport.get_write_buffer_size():
+            self._request.app[LAGGARDS].note(transport)
         if self._opening or not self._response.prepared:
             data = await self._open(transport) + data
         self._written_at = time.monotonic()
@@ -80,7 +78,7 @@ class EventStream:
     async def _open(self, transport: asyncio.Transport) -> bytes:
         async with self._preparing:
             # Above the point at which we drop the client, so that a write never blocks.
-            transport.set_write_buffer_limits(high=64 * _BUFFER_BYTES)
+            transport.set_write_buffer_limits(high=64 * ONE_BYTES)
             await self._response.prepare(self._request)
             opening, self._opening = self._opening, b""
             return opening
