@@ -1,15 +1,20 @@
 """Logging: readable on a terminal, JSON anywhere else."""
 
+import json
 import logging
 import sys
+from datetime import UTC, datetime
 from typing import Any
 
+import msgspec
 import structlog
 from structlog.typing import EventDict, Processor
 
 from outrider_cli.text import printable
+from outrider_protos.runtime import REQUEST_ID
 
 _LEVELS = {name.lower(): level for name, level in logging.getLevelNamesMapping().items()}
+_encode = msgspec.json.Encoder().encode
 
 
 class _Stderr:
@@ -64,24 +69,36 @@ def set_up(level: str) -> None:
             ),
         ]
     else:
-        rendering = [
-            structlog.processors.TimeStamper("iso"),
-            structlog.processors.format_exc_info,
-            structlog.processors.JSONRenderer(),
-        ]
+        rendering = [structlog.processors.format_exc_info, _as_json]
     stream: Any = _Stderr()
     structlog.configure(
-        processors=[
-            _threshold,
-            structlog.contextvars.merge_contextvars,
-            structlog.processors.add_log_level,
-            *rendering,
-        ],
+        processors=[_threshold, _add_context, *rendering],
         wrapper_class=structlog.make_filtering_bound_logger(logging.DEBUG),
         logger_factory=structlog.WriteLoggerFactory(stream),
         cache_logger_on_first_use=True,
     )
     logging.basicConfig(level=logging.WARNING, handlers=[_Libraries()], force=True)
+
+
+def _add_context(_logger: object, method: str, event: EventDict) -> EventDict:
+    if request_id := REQUEST_ID.get(None):
+        event.setdefault("request_id", request_id)
+    event["level"] = "error" if method == "exception" else method
+    return event
+
+
+def _as_json(_logger: object, _level: str, event: EventDict) -> str:
+    """Only ASCII, so that no text in a line can steer a terminal that shows it."""
+    event["timestamp"] = datetime.now(UTC)
+    try:
+        line = _encode(event)
+        if line.isascii() and b"\x7f" not in line:
+            return line.decode()
+    except (TypeError, ValueError):
+        pass
+    # Ten times as slow, but it escapes, and takes anything.
+    event["timestamp"] = msgspec.to_builtins(event["timestamp"])
+    return json.dumps(event, default=repr, separators=(",", ":"))
 
 
 def _escape(_logger: object, _level: str, event: EventDict) -> EventDict:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import resource
 import signal
@@ -9,6 +10,8 @@ from collections.abc import Callable, Coroutine
 
 from outrider_cli import logs
 from outrider_protos.runtime import race
+
+_COLLECT_AFTER_OBJECTS = 10_000
 
 
 def prepare(log_level: str) -> None:
@@ -30,6 +33,10 @@ def run(
     loop_factory: Callable[[], asyncio.AbstractEventLoop] | None = None,
 ) -> None:
     """`main` gets an event that SIGTERM sets. Ctrl-C, or a second signal, cancels it."""
+
+    # What the imports made stays for good, and requests leave few cycles: collect less, and seldom.
+    gc.freeze()
+    gc.set_threshold(_COLLECT_AFTER_OBJECTS)
 
     async def until_signalled() -> None:
         stopping, cancelled = asyncio.Event(), asyncio.Event()

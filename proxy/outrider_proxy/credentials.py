@@ -89,7 +89,8 @@ class Credentials:
         return self._state.keys.rows.get(_hash(key))
 
     def is_read_only_key(self, key: str) -> bool:
-        return _hash(key) in self._state.read_only_keys.rows
+        known = self._state.read_only_keys.rows
+        return bool(known) and _hash(key) in known
 
     async def add_api_key(
         self, name: str, *, read_only: bool = False, terms: Terms | None = None

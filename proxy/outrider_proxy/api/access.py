@@ -1,5 +1,6 @@
 """Who may call what."""
 
+import functools
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -47,13 +48,14 @@ class Access:
         return True
 
     def check(self, request: web.Request) -> None:
-        if request.path in _PUBLIC or request.path.startswith(_PAGE_FILES):
+        path = request.path
+        if path in _PUBLIC or path.startswith(_PAGE_FILES):
             return
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
         key = key.strip() if scheme.lower() == "bearer" else request.headers.get("X-Api-Key", "")
-        if self._admits_monitoring(request.path, key):
+        if self._admits_monitoring(path, key):
             return
-        if request.path.startswith("/admin"):
+        if path.startswith("/admin"):
             self._check_admin(request, key)
         elif self.is_open:
             _refuse_foreign_pages(request)
@@ -103,6 +105,14 @@ def _refuse_other_origins(request: web.Request) -> None:
         )
 
 
+@functools.lru_cache(maxsize=16)
+def _is_local(url: str) -> bool:
+    try:
+        return is_loopback(urlsplit(url).hostname or "")
+    except ValueError:
+        return False
+
+
 def _refuse_foreign_pages(request: web.Request) -> None:
     """Any web page can make a browser call 127.0.0.1, or rebind its own name to it."""
     for header, prefix in (("Host", "//"), ("Origin", "")):
@@ -112,11 +122,7 @@ def _refuse_foreign_pages(request: web.Request) -> None:
         if header == "Host" and request.secure:
             continue
         value = request.headers.get(header)
-        try:
-            local = value is None or is_loopback(urlsplit(prefix + value).hostname or "")
-        except ValueError:
-            local = False
-        if not local:
+        if value is not None and not _is_local(prefix + value):
             raise ApiError(
                 403,
                 "foreign_origin",

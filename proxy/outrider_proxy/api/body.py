@@ -33,8 +33,11 @@ async def read_json(request: web.Request, kind: type[T], *, strict: bool = True)
 
 async def read_body(request: web.Request) -> bytes:
     try:
-        async with asyncio.timeout(_READ_SECONDS):
+        if request.content.is_eof():
             body = await request.read()
+        else:
+            async with asyncio.timeout(_READ_SECONDS):
+                body = await request.read()
     except web.HTTPRequestEntityTooLarge:
         raise _too_large() from None
     except TimeoutError:

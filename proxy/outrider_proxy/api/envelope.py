@@ -1,8 +1,8 @@
 """What surrounds every HTTP request: its id, the access check, errors and the log line."""
 
 import asyncio
+import random
 import re
-import secrets
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +12,7 @@ import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from outrider_protos.runtime import REQUEST_ID
 from outrider_proxy.api.access import Access
 from outrider_proxy.api.error_shapes import error_body
 from outrider_proxy.errors import ApiError
@@ -19,6 +20,7 @@ from outrider_proxy.store.base import ConflictError, StoreError
 
 # nginx's status for a client that left.
 _CLIENT_LEFT = 499
+_PLAIN_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 
 log = structlog.get_logger()
 
@@ -54,31 +56,46 @@ Listener = Callable[[Trace], None]
 
 def install(app: web.Application, access: Access, listeners: Sequence[Listener]) -> None:
     """The listeners hear of every request that has ended, and must be quick."""
+    ended: list[web.Request] = []
+
+    def account() -> None:
+        """After the replies have gone out, and for all of one turn together, which is cheaper."""
+        requests, ended[:] = ended[:], ()
+        for request in requests:
+            _log(request, request[TRACE])
+        for listener in listeners:
+            for request in requests:
+                listener(request[TRACE])
 
     @web.middleware
     async def envelope(request: web.Request, handler: Handler) -> web.StreamResponse:
-        given = request.headers.get("X-Request-Id", "")
-        is_plain = re.fullmatch(r"[A-Za-z0-9._:-]{1,128}", given)
-        trace = request[TRACE] = Trace(given if is_plain else secrets.token_hex(12))
-        with structlog.contextvars.bound_contextvars(request_id=trace.id):
+        given = request.headers.get("X-Request-Id")
+        trace = request[TRACE] = Trace(given if given and _PLAIN_ID.fullmatch(given) else new_id())
+        # Each request has a task, and so a context, of its own.
+        REQUEST_ID.set(trace.id)
+        try:
             try:
-                try:
-                    access.check(request)
-                    response = await handler(request)
-                except Exception as error:
-                    response = _error_response(as_api_error(error, request), request)
-                trace.status = response.status
-                return response
-            finally:
-                resource = request.match_info.route.resource
-                trace.route = resource.canonical if resource else None
-                trace.seconds = time.monotonic() - trace.began
-                _log(request, trace)
-                for listener in listeners:
-                    listener(trace)
+                access.check(request)
+                response = await handler(request)
+            except Exception as error:
+                response = _error_response(as_api_error(error, request), request)
+            trace.status = response.status
+            return response
+        finally:
+            resource = request.match_info.route.resource
+            trace.route = resource.canonical if resource else None
+            trace.seconds = time.monotonic() - trace.began
+            if not ended:
+                asyncio.get_running_loop().call_soon(account)
+            ended.append(request)
 
     app.middlewares.append(envelope)
     app.on_response_prepare.append(_add_headers)
+
+
+def new_id() -> str:
+    """Unique, but no secret."""
+    return random.randbytes(12).hex()
 
 
 def json_response(value: object, status: int = 200) -> web.Response:
@@ -126,8 +143,8 @@ def _log(request: web.Request, trace: Trace) -> None:
     known = {
         key: round(value, 3) if isinstance(value, float) else value
         for key, value in vars(trace).items()
-        if value is not None and key not in ("id", "began", "route")
+        if value is not None and key not in {"id", "began", "route"}
     }
     # Status pages and health checks poll.
     write = log.debug if request.method == "GET" and trace.status in (200, 304) else log.info
-    write("request", path=request.raw_path.partition("?")[0][:200], **known)
+    write("request", path=request.raw_path.partition("?")[0][:200], request_id=trace.id, **known)

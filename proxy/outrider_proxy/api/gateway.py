@@ -44,17 +44,14 @@ class Gateway:
         return msgspec.structs.replace(self.fleet(), models=self.catalog.models)
 
     def model(self, request: web.Request, name: str) -> Model:
-        catalog = self.catalog
-        twin = name.removesuffix(LATEST) if name.endswith(LATEST) else name + LATEST
-        found = catalog.find(name) or catalog.find(twin) or self._in_any_case(name)
-        model = found or self._by_pattern(name) or catalog.get(name)
+        model = self.catalog.find(name) or self._by_another_spelling(name)
         request[TRACE].model = model.name
         return model
 
     def generator(self, request: web.Request, name: str) -> Model:
         model = self.model(request, name)
-        _refuse_reranker(model)
         if pooling_of(model):
+            _refuse_reranker(model)
             raise invalid(f"{model.name} only makes embeddings. Call /v1/embeddings.", "model")
         return model
 
@@ -110,6 +107,11 @@ class Gateway:
             return msgspec.json.decode(delivery.kept, type=kind)
         except msgspec.DecodeError as error:
             raise ApiError(502, "engine_error", f"The engine sent nonsense: {error}") from error
+
+    def _by_another_spelling(self, name: str) -> Model:
+        twin = name.removesuffix(LATEST) if name.endswith(LATEST) else name + LATEST
+        found = self.catalog.find(twin) or self._in_any_case(name) or self._by_pattern(name)
+        return found or self.catalog.get(name)
 
     def _in_any_case(self, name: str) -> Model | None:
         """As in Ollama, whose users write both llama3.1:8b and llama3.1:8B."""

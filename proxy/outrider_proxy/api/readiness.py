@@ -18,8 +18,7 @@ class Readiness:
     def __init__(self) -> None:
         self._stopping_since: float | None = None
         self._in_hand = 0
-        self._idle = asyncio.Event()
-        self._idle.set()
+        self._drained = asyncio.Event()
 
     @property
     def is_stopping(self) -> bool:
@@ -31,7 +30,8 @@ class Readiness:
 
     async def drain(self, seconds: float) -> None:
         self._stopping_since = time.monotonic()
-        await wait_for_event(self._idle, seconds)
+        if self._in_hand:
+            await wait_for_event(self._drained, seconds)
 
     async def _alive(self, request: web.Request) -> web.Response:
         return json_response({"status": "ok"})
@@ -49,10 +49,9 @@ class Readiness:
             message = "This proxy is shutting down. Send the request again, or to another proxy."
             raise ApiError(503, "proxy_stopping", message, retry_after=1)
         self._in_hand += 1
-        self._idle.clear()
         try:
             return await handler(request)
         finally:
             self._in_hand -= 1
-            if not self._in_hand:
-                self._idle.set()
+            if self._stopping_since and not self._in_hand:
+                self._drained.set()

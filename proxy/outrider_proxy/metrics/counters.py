@@ -1,6 +1,8 @@
 """What has happened since the proxy started. Labels name only models and hosts that exist."""
 
+import functools
 from collections.abc import Container, Iterable
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
@@ -44,18 +46,19 @@ class Counters:
             self._quarantines.labels(host)
 
     def on_request(self, trace: Trace) -> None:
-        self._http.labels(trace.route or "other", trace.status).inc()
+        _series(self._http, trace.route or "other", trace.status).inc()
         model, outcome = trace.model, _outcome(trace)
         if model is None or model not in self._models:
             return
-        self._requests.labels(model, outcome).inc()
-        self._prompt.labels(model).inc(trace.prompt_tokens or 0)
-        self._completion.labels(model).inc(trace.completion_tokens or 0)
-        self._resumes.labels(model).inc(len(trace.resumed_on or ()))
+        _series(self._requests, model, outcome).inc()
+        _series(self._prompt, model).inc(trace.prompt_tokens or 0)
+        _series(self._completion, model).inc(trace.completion_tokens or 0)
+        if trace.resumed_on:
+            _series(self._resumes, model).inc(len(trace.resumed_on))
         if outcome == "ok":
-            self._duration.labels(model).observe(trace.seconds)
+            _series(self._duration, model).observe(trace.seconds)
         if trace.first_token_seconds is not None:
-            self._first_token.labels(model).observe(trace.first_token_seconds)
+            _series(self._first_token, model).observe(trace.first_token_seconds)
 
     def on_event(self, event: Event) -> None:
         self._events.labels(event.kind).inc()
@@ -65,6 +68,7 @@ class Counters:
         elif event.kind in ("quarantine_imposed", "ban_imposed") and host in self._hosts:
             self._quarantines.labels(host).inc()
         elif event.kind == "model_removed":
+            _series.cache_clear()
             for metric in (self._requests, *self._by_model):
                 metric.remove_by_labels({"model": model})
         elif event.kind == "host_removed":
@@ -77,6 +81,12 @@ class Counters:
         return Histogram(
             f"outrider_{name}_seconds", meaning, ["model"], registry=self.registry, buckets=_BUCKETS
         )
+
+
+@functools.lru_cache(maxsize=4096)
+def _series(metric: Counter | Histogram, *labels: str | int) -> Any:
+    """Finding a series costs more than counting in it."""
+    return metric.labels(*labels)
 
 
 def _outcome(trace: Trace) -> str:

@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 _REASONS_SHOWN = 4
 _SICK_PER_ROUND = 4
+# Streams wait while a round places, so further replicas of a model wait for the next one.
+_STARTS_PER_ROUND = 8
 
 
 def reconcile(fleet: Fleet, policy: Policy, now: float) -> list[Action]:
@@ -34,6 +36,7 @@ class _Round:
         self._policy = policy
         self._now = now
         self._actions: list[Action] = []
+        self._starts = 0
 
     def decide(self) -> list[Action]:
         for replica in self._fleet.replicas.values():
@@ -149,7 +152,8 @@ class _Round:
             return
         while len(replicas := self._replicas(model)) < self._roster(model).needed:
             # Until the first host has reported the checksums, a second could get other bytes.
-            if (replicas and not model.manifest.is_pinned) or not self._add(model):
+            is_early = not model.manifest.is_pinned or self._starts >= _STARTS_PER_ROUND
+            if (replicas and is_early) or not self._add(model):
                 return
             model = self._fleet.models[model.name]
             assert model.manifest is not None
@@ -241,6 +245,7 @@ class _Round:
     def _start(self, choice: sizing.Choice, occasion: str = "", replaces: str = "") -> None:
         workload, offer = choice.workload, choice.offer
         assert offer is not None
+        self._starts += 1
         reason = reasons.why_chosen(workload, self._fleet, self._now, offer)
         reason = f"{occasion}; {reason}" if occasion else reason
         self._actions.append(

@@ -1,5 +1,6 @@
 """Every record that outlives the proxy. Their fields are the stored format: only add to them."""
 
+from functools import cached_property
 from typing import Annotated
 
 from msgspec import Meta, Struct, structs
@@ -33,7 +34,7 @@ class Terms(Struct, frozen=True):
     max_concurrent: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
 
 
-class ApiKey(Struct, frozen=True):
+class ApiKey(Struct, frozen=True, dict=True):
     name: str
     # Its first characters, to tell keys apart by.
     hint: str
@@ -41,7 +42,7 @@ class ApiKey(Struct, frozen=True):
     read_only: bool = False
     terms: Terms = Terms()
 
-    @property
+    @cached_property
     def id(self) -> str:
         """A later key of the same name has another."""
         return f"{self.name}:{self.hint[-4:]}:{self.created:.3f}"

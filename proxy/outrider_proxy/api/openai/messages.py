@@ -73,16 +73,14 @@ class Message(Struct):
                 content = "\n".join(part["text"] for part in content)
         else:
             content = self.content or ""
-        return present(
-            {
-                "role": "system" if self.role == "developer" else self.role,
-                "content": content,
-                "reasoning_content": self.reasoning_content,
-                "name": self.name,
-                "tool_calls": [call.for_engine() for call in self.tool_calls or ()] or None,
-                "tool_call_id": self.tool_call_id,
-            }
-        )
+        role = "system" if self.role == "developer" else self.role
+        message: Json = {"role": role, "content": content}
+        for name in ("reasoning_content", "name", "tool_call_id"):
+            if (given := getattr(self, name)) is not None:
+                message[name] = given
+        if self.tool_calls:
+            message["tool_calls"] = [call.for_engine() for call in self.tool_calls]
+        return message
 
 
 class Function(Struct):

@@ -1,6 +1,5 @@
 """The shapes of a generated reply: its events, and the whole that they add up to."""
 
-import secrets
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import msgspec
 
 from outrider_protos.v1 import relay_pb2 as pb
+from outrider_proxy.api.envelope import new_id
 from outrider_proxy.api.error_shapes import openai_error
 from outrider_proxy.api.streaming import SERVER_SENT_EVENTS
 from outrider_proxy.errors import ApiError
@@ -30,7 +30,7 @@ class Reply:
         self.is_chat = is_chat
         self._choices = choices
         self._head = {
-            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}",
+            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{new_id()}",
             "object": "chat.completion.chunk" if is_chat else "text_completion",
             "created": int(time.time()),
             "model": model,
@@ -89,7 +89,7 @@ class Reply:
         choice = self._assemble(index, stream, end)
         said = choice["message"]
         function = {"name": name, "arguments": said["content"].strip()}
-        call = {"index": 0, "id": f"call_{secrets.token_hex(12)}", "type": "function"}
+        call = {"index": 0, "id": f"call_{new_id()}", "type": "function"}
         delta = {"tool_calls": [call | {"function": function}]}
         if "reasoning_content" in said:
             delta["reasoning_content"] = said["reasoning_content"]
@@ -116,23 +116,29 @@ class Reply:
 
 def usage(ends: Sequence[pb.End], choices_per_prompt: int) -> Json:
     """A prompt counts once, however many choices it has."""
-    prompts = ends[::choices_per_prompt]
-    prompt = sum(end.prompt_tokens for end in prompts)
-    completion = sum(end.completion_tokens for end in ends)
+    prompt = cached = completion = 0
+    for index, end in enumerate(ends):
+        completion += end.completion_tokens
+        if index % choices_per_prompt == 0:
+            prompt, cached = prompt + end.prompt_tokens, cached + end.cached_tokens
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(end.cached_tokens for end in prompts)},
+        "prompt_tokens_details": {"cached_tokens": cached},
     }
 
 
 def _message(deltas: Sequence[Json]) -> Json:
-    content = "".join(delta.get("content", "") for delta in deltas)
+    content, reasoning, calls = "", "", []
+    for delta in deltas:
+        content += delta.get("content", "")
+        reasoning += delta.get("reasoning_content", "")
+        calls += delta.get("tool_calls", ())
     message: Json = {"role": "assistant", "content": content}
-    if reasoning := "".join(delta.get("reasoning_content", "") for delta in deltas):
+    if reasoning:
         message["reasoning_content"] = reasoning
-    if calls := [call for delta in deltas for call in delta.get("tool_calls", ())]:
+    if calls:
         message["content"] = content or None
         message["tool_calls"] = [{k: v for k, v in call.items() if k != "index"} for call in calls]
     return message

@@ -20,7 +20,7 @@ from outrider_proxy.api.openai.messages import (
 )
 from outrider_proxy.errors import ApiError, invalid
 from outrider_proxy.fleet.models import Model, ModelSettings
-from outrider_proxy.fleet.sampling import Count, Sampling, Stops
+from outrider_proxy.fleet.sampling import Count, Defaults, Sampling, Stops
 
 MOST_CHOICES = 128
 MOST_INPUTS = 16384
@@ -28,6 +28,7 @@ MOST_INPUTS = 16384
 _Token = Annotated[int, Meta(ge=0, lt=2**31)]
 Top = Annotated[int, Meta(ge=0, le=20)]
 _PASSED_ON = (*Sampling.__struct_fields__, "logit_bias", "ignore_eos", "cache_prompt", "grammar")
+_NO_DEFAULTS = Defaults()
 
 
 class StreamOptions(Struct):
@@ -61,22 +62,24 @@ class Generation(Sampling, frozen=True, kw_only=True):
     grammar: str | None = None
 
     def with_defaults(self, settings: ModelSettings) -> Self:
+        if settings.defaults == _NO_DEFAULTS:
+            return self
         defaults = present(structs.asdict(settings.defaults))
         lacking = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         return structs.replace(self, **lacking)
 
     def _common(self) -> Json:
-        body = {name: getattr(self, name) for name in _PASSED_ON}
+        body = {name: given for name in _PASSED_ON if (given := getattr(self, name)) is not None}
         limit = (
             self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         )
         if limit == 0:
             raise invalid("`max_tokens` must be at least 1.", "max_tokens")
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop or ()
-        return body | {
-            "max_tokens": None if limit == -1 else limit,
-            "stop": [each for each in stops if each] or None,
-        }
+        body["max_tokens"] = None if limit == -1 else limit
+        if self.stop:
+            stops = [self.stop] if isinstance(self.stop, str) else self.stop
+            body["stop"] = [each for each in stops if each] or None
+        return body
 
     def _schema(self) -> Json | None:
         given = self.response_format
@@ -91,10 +94,9 @@ class Generation(Sampling, frozen=True, kw_only=True):
         count = self.n or 1
         if len(bodies) * count > MOST_CHOICES:
             raise invalid(f"One request can have at most {MOST_CHOICES} choices. Split it.", "n")
-        seeds = [
-            None if self.seed in (None, -1) else ((self.seed or 0) + i) % (2**32 - 1)
-            for i in range(count)
-        ]
+        seeds: list[int | None] = [None] * count
+        if self.seed is not None and self.seed != -1:
+            seeds = [(self.seed + index) % (2**32 - 1) for index in range(count)]
         return [present(body | {"seed": seed}) for body in bodies for seed in seeds]
 
 
@@ -116,8 +118,8 @@ class Chat(Generation, frozen=True, kw_only=True):
 
     def check_images(self, model: Model) -> None:
         """Here, so that no model is loaded only to refuse."""
-        lists = (each.content for each in self.messages if isinstance(each.content, list))
-        has_image = any(part.type == "image_url" for parts in lists for part in parts)
+        lists = [each.content for each in self.messages if isinstance(each.content, list)]
+        has_image = lists and any(part.type == "image_url" for parts in lists for part in parts)
         if has_image and model.header and not model.header.projector:
             raise ApiError(
                 400,
@@ -134,6 +136,8 @@ class Chat(Generation, frozen=True, kw_only=True):
         llama.cpp ignores a named function, and with "required" lets the model talk for as long as
         it likes first. So the arguments are asked for under their schema, and wrapped afterwards.
         """
+        if self.tool_choice is None:
+            return None
         functions, choice = [tool.function for tool in self.tools or ()], self.tool_choice
         if isinstance(choice, Tool):
             functions = [each for each in functions if each.name == choice.function.name][:1]
