@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: up demo test test-gpu lint protos
+.PHONY: up demo test test-gpu bench lint protos
 
 # Options go in ARGS: make up ARGS=--lan
 up: .venv/.run
@@ -18,6 +18,11 @@ test: .venv/.dev
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest -m gpu $(ARGS)
+
+# Nearly an hour. Parts go in ARGS: make bench ARGS="requests tokens"
+bench: .venv/.dev
+	@bench/speed/install-peers
+	@$(BIN)/python -m bench.speed $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check
