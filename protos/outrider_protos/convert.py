@@ -28,9 +28,7 @@ def _plain(message: Message) -> dict[str, Any]:
     plain: dict[str, Any] = {}
     for field, value in message.ListFields():
         name, make_plain = _reader(field)
-        if make_plain is None:
-            plain[name] = value
-        elif (value := make_plain(value)) is not None:
+        if make_plain is None or (value := make_plain(value)) is not None:
             plain[name] = value
     return plain
 

@@ -1,9 +1,7 @@
 """Daemons that read their file again on SIGHUP."""
 
-import http.server
 import json
 import signal
-import threading
 
 import pytest
 
@@ -96,36 +94,26 @@ def test_a_bad_file_leaves_the_old_settings_in_force(lab, text, cause):
     assert [each["pid"] for each in lab.replicas("kept")] == [lab.kept["pid"]]
 
 
-def test_a_proxy_applies_what_it_can_and_names_the_rest(lab):
-    posted = []
+def test_a_proxy_applies_what_it_can_and_names_the_rest(lab, webhook):
+    url, posted = webhook
+    section = f"""[proxy]
+        webhook = "{url}"
+        queue_seconds = 0.001
+        quarantine_seconds = 1234
+        agent_host = "127.0.0.2"
+        port = 9
+    """
+    lines = reload(lab.proxy, lab.file, lab.base + section)
+    assert lines["reloaded"]["changed"] == ["quarantine_seconds", "queue_seconds", "webhook"]
+    assert lines["these changes need a restart"]["keys"] == ["agent_host"]
+    assert lines["a flag or a variable overrides these changes"]["keys"] == ["port"]
 
-    class Receiver(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            posted.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(204)
-            self.end_headers()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Receiver) as receiver:
-        threading.Thread(target=receiver.serve_forever, args=(0.05,), daemon=True).start()
-        section = f"""[proxy]
-            webhook = "http://127.0.0.1:{receiver.server_port}/"
-            queue_seconds = 0.001
-            quarantine_seconds = 1234
-            agent_host = "127.0.0.2"
-            port = 9
-        """
-        lines = reload(lab.proxy, lab.file, lab.base + section)
-        assert lines["reloaded"]["changed"] == ["quarantine_seconds", "queue_seconds", "webhook"]
-        assert lines["these changes need a restart"]["keys"] == ["agent_host"]
-        assert lines["a flag or a variable overrides these changes"]["keys"] == ["port"]
-
-        lab.add_model("cold", str(lab.directory / lab.source), context=256)
-        reply = lab.http("/v1/chat/completions", {"model": "cold", "messages": script()})
-        assert "after 0.001 s" in reply.error["message"]
-        until(lambda: any(each["kind"] == "model_added" for each in posted))
-        lab.admin("DELETE", "models", "cold")
-        reload(lab.proxy, lab.file, lab.base)
-        receiver.shutdown()
+    lab.add_model("cold", str(lab.directory / lab.source), context=256)
+    reply = lab.http("/v1/chat/completions", {"model": "cold", "messages": script()})
+    assert "after 0.001 s" in reply.error["message"]
+    until(lambda: any(each["kind"] == "model_added" for each in posted))
+    lab.admin("DELETE", "models", "cold")
+    reload(lab.proxy, lab.file, lab.base)
 
 
 def test_an_agent_gives_new_settings_to_later_loads_only(lab):

@@ -1,6 +1,5 @@
 """Cards that slow down, wedge, vanish or lie: simulated, under real proxies and agents."""
 
-import http.server
 import json
 import os
 import signal
@@ -28,22 +27,6 @@ def only(fleet, model):
 
 def card(fleet, host, bus):
     return next(each for each in fleet.host(host)["devices"] if each["id"] == at(bus))
-
-
-@pytest.fixture
-def webhook():
-    posted = []
-
-    class Receiver(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            posted.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(204)
-            self.end_headers()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Receiver) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/hook", posted
-        server.shutdown()
 
 
 def test_h9_a_card_that_slows_under_load_is_explained_and_left_with_its_stream(cluster, webhook):
