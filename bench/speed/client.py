@@ -21,6 +21,13 @@ class Streamed:
     # When each piece of text came, on the monotonic clock.
     arrivals: list[float] = field(default_factory=list)
     pieces: list[str] = field(default_factory=list)
+    usage: Json | None = None
+
+    def add(self, event: Json) -> None:
+        self.usage = event.get("usage") or self.usage
+        if text := "".join(each["delta"].get("content") or "" for each in event["choices"]):
+            self.arrivals.append(time.monotonic())
+            self.pieces.append(text)
 
 
 def session(connector: aiohttp.BaseConnector | None = None) -> aiohttp.ClientSession:
@@ -57,9 +64,8 @@ async def stream(client: aiohttp.ClientSession, target: Target, body: Json) -> S
             *events, rest = (rest + received).split(b"\n\n")
             for event in events:
                 is_done = event == b"data: [DONE]"
-                if text := "" if is_done else _text_of(event):
-                    streamed.arrivals.append(time.monotonic())
-                    streamed.pieces.append(text)
+                if not is_done:
+                    streamed.add(msgspec.json.decode(event.removeprefix(b"data: ")))
     assert is_done, (target.name, "the stream was cut short")
     return streamed
 
@@ -73,8 +79,3 @@ def never_reading(target: Target, body: Json) -> socket.socket:
     lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
     connection.sendall(f"POST {CHAT} HTTP/1.1\r\n{lines}\r\n".encode() + data)
     return connection
-
-
-def _text_of(event: bytes) -> str:
-    choices = msgspec.json.decode(event.removeprefix(b"data: "))["choices"]
-    return "".join(each["delta"].get("content") or "" for each in choices)

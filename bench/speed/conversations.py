@@ -74,7 +74,8 @@ async def _talk(target: Target, script: Script, seed: int) -> tuple[str, int, fl
             question = client.filler(words, chance.randint(*script.question_words))
             messages.append({"role": "user", "content": question})
             length = {"max_tokens": chance.randint(*script.answer_tokens), "ignore_eos": True}
-            began, body = monotonic(), {"model": MODEL, "messages": messages, "temperature": 0}
+            body = {"model": target.model, "messages": messages, "temperature": 0}
+            began = monotonic()
             reply = await client.ask(http, target, body | length)
             seconds.append(monotonic() - began)
             used = reply["usage"]

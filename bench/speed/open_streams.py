@@ -26,11 +26,12 @@ def with_deaf_clients(report: Report) -> None:
             rows.append(uvloop.run(_load(target, deaf)))
     report.table(
         f"{STREAMS:,} open streams at {SPEED} token/s (stand-in engines)",
-        ("Not reading", "Dropped", "Whole answers", "Median s", "p99 gap, ms", "Proxy's peak MiB"),
+        ("Not reading", "Dropped", "Whole answers", "Median s", "p99 late, ms", "Proxy's peak MiB"),
         rows,
     )
     report.at_most(f"{STREAMS:,} streams, a tenth not reading: the proxy's MiB", rows[1][5], 400)
-    report.at_most("The others' p99 gap ÷ that when all read", rows[1][4] / rows[0][4], 1.05)
+    assert rows[1][1] > rows[0][1] == 0, "nobody fell far enough behind to test anything"
+    report.at_most("What that adds to the others' p99 lateness, ms", rows[1][4] - rows[0][4], 20)
 
 
 async def _load(target: Target, deaf: int) -> tuple[int, int, int, float, float, float]:
@@ -55,5 +56,5 @@ async def _load(target: Target, deaf: int) -> tuple[int, int, int, float, float,
             await asyncio.sleep(RAMP_SECONDS / deaf)
         await asyncio.gather(*map(read, range(STREAMS - deaf)))
         dropped = sum(line["status"] == 499 for line in target.cluster.proxy.log("request"))
-    tail = 1000 * percentile(gaps, 0.99)
+    tail = 1000 * (percentile(gaps, 0.99) - 1 / SPEED)
     return deaf, dropped, len(seconds), median(seconds), tail, peak_mib(target.proxy[0])

@@ -18,6 +18,8 @@ from tests.support.paced_engine import Pacing
 ROUNDS, SECONDS = 5, 3
 CLIENTS, ANSWER_TOKENS = 32, 16
 STREAMS, SPEED = 64, 50
+# By contestant, the median of its proxy alone, and with its agents.
+_Costs = dict[str, tuple[float, float]]
 _PROMPT = client.filler(random.Random(0), 225)
 # Each request is new, so that no proxy is spared the work of noting its prompt.
 _SCRIPT = """
@@ -50,7 +52,8 @@ def requests(report: Report) -> None:
             command = [PEERS / "wrk/bin/wrk", *options, target.url + CHAT]
             output = subprocess.run(command, capture_output=True, check=True, timeout=60).stdout
             count, microseconds, failed = map(float, output.splitlines()[-1].split())
-            assert count > 0 == failed, (target.name, output)
+            assert count > 0, (target.name, output)
+            assert not failed, (target.name, output)
             # It leaves a request of each client unanswered, which the proxy works on all the same.
             until_quiet([*target.proxy, *target.agents])
             return int(count) + clients, microseconds / 1000
@@ -68,7 +71,7 @@ def requests(report: Report) -> None:
         ("Through", "Median", "Added"),
         [(name, with_range(each), added[name]) for name, each in latencies.items()],
     )
-    report.at_most("Proxy CPU per request ÷ SMG's", costs["Outrider"] / costs["SMG"], 1)
+    _judge(report, "request", costs, "SMG", 1)
     report.at_most("Added latency ÷ LiteLLM's", added["Outrider"] / added["LiteLLM"], 0.1)
 
 
@@ -92,7 +95,12 @@ def tokens(report: Report) -> None:
         title = f"CPU per token in µs, {STREAMS} streams at {SPEED} tokens/s"
         costs = _compare_cpu(report, title, targets, lambda each: uvloop.run(streams(each, 4)))
     for peer, limit in (("SMG", 1.5), ("LiteLLM", 0.1)):
-        report.at_most(f"Proxy CPU per token ÷ {peer}'s", costs["Outrider"] / costs[peer], limit)
+        _judge(report, "token", costs, peer, limit)
+
+
+def _judge(report: Report, unit: str, costs: _Costs, peer: str, limit: float) -> None:
+    proxy, both = (each / costs[peer][0] for each in costs["Outrider"])
+    report.at_most(f"Proxy CPU per {unit} ÷ {peer}'s (with the agents, {both:.2f})", proxy, limit)
 
 
 def _contestants(rig: Rig, pacing: Pacing, slots: int) -> list[Target]:
@@ -109,8 +117,8 @@ def _contestants(rig: Rig, pacing: Pacing, slots: int) -> list[Target]:
 
 def _compare_cpu(
     report: Report, title: str, targets: list[Target], load: Callable[[Target], int]
-) -> dict[str, float]:
-    """`load` says how many units of work it asked for. Returns each proxy's median."""
+) -> _Costs:
+    """`load` says how many units of work it asked for."""
     targets = [each for each in targets if each.proxy]
     proxy, agents, both = defaultdict(list), defaultdict(list), defaultdict(list)
     for target in interleaved(targets, ROUNDS):
@@ -132,4 +140,4 @@ def _compare_cpu(
             for each in targets
         ],
     )
-    return {name: median(each) for name, each in proxy.items()}
+    return {name: (median(proxy[name]), median(both[name])) for name in proxy}

@@ -45,9 +45,11 @@ async def _compare(
         body = client.chat(f"Tell story number {number}.", max_tokens=tokens, ignore_eos=True)
         body |= {"seed": number}
         if is_streamed:
-            assert (await client.stream(http, target, body)).pieces
+            body |= {"stream_options": {"include_usage": True}}
+            used = (await client.stream(http, target, body)).usage
         else:
-            assert (await client.ask(http, target, body))["usage"]["completion_tokens"] == tokens
+            used = (await client.ask(http, target, body))["usage"]
+        assert used["completion_tokens"] == tokens
 
     async def speed(target: Target, tokens: int) -> float:
         async with client.session() as http:

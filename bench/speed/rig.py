@@ -1,4 +1,4 @@
-"""Outrider, its peers and their engines: real processes on loopback, with default settings."""
+"""Outrider, its peers and their engines: real processes on loopback."""
 
 import contextlib
 import itertools
@@ -28,6 +28,7 @@ PEERS = TOOLS / "peers"
 _LITELLM_KEY = f"sk-{secrets.token_hex(32)}"
 # It refuses to start without a key, and would fetch a price list from the internet.
 _LITELLM = {"LITELLM_MASTER_KEY": _LITELLM_KEY, "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _NGINX = """
 # One process, which keeps its user. As root, nginx looks up the default user all the same.
 user root; daemon off; master_process off; pid {home}/nginx.pid; error_log stderr;
@@ -59,6 +60,7 @@ class Target:
     agents: Sequence[int] = ()
     cluster: Cluster | None = None
     key: str = "none"
+    model: str = MODEL
 
     @property
     def headers(self) -> dict[str, str]:
@@ -129,7 +131,10 @@ class Rig(contextlib.ExitStack):
         port = _free_port()
         command = [PEERS / "smg/bin/smg", "launch", "--host", "127.0.0.1", "--port", port]
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", _free_port(), *options]
-        return self._peer(name, port, [*command, "--worker-urls", *map(_url, engines)])
+        # It routes by the name that the engines give their model.
+        with _DIRECT.open(f"{_url(engines[0])}/v1/models", timeout=30) as listing:
+            model = json.load(listing)["data"][0]["id"]
+        return self._peer(name, port, [*command, "--worker-urls", *map(_url, engines)], model=model)
 
     def litellm(self, engines: Sequence[str]) -> Target:
         settings, port = self.home("litellm") / "config.yaml", _free_port()
@@ -141,7 +146,7 @@ class Rig(contextlib.ExitStack):
         settings.write_text(json.dumps({"model_list": listed}))
         command = [PEERS / "litellm/bin/litellm", "--config", settings]
         command += ["--host", "127.0.0.1", "--port", port]
-        return self._peer("LiteLLM", port, command, _LITELLM_KEY)
+        return self._peer("LiteLLM", port, command, key=_LITELLM_KEY)
 
     def home(self, name: str) -> Path:
         home = self.directory / f"{name}{next(self._numbers)}"
@@ -155,9 +160,9 @@ class Rig(contextlib.ExitStack):
         self.callback(daemon.stop, signal.SIGKILL)
         return daemon
 
-    def _peer(self, name: str, port: int, argv: Sequence[object], key: str = "none") -> Target:
+    def _peer(self, name: str, port: int, argv: Sequence[object], **fields: str) -> Target:
         daemon = self.start("peer", argv)
-        target = Target(name, f"http://127.0.0.1:{port}", [daemon.process.pid], key=key)
+        target = Target(name, f"http://127.0.0.1:{port}", [daemon.process.pid], **fields)
         daemon.until(lambda: _answers(target))
         assert not psutil.Process(daemon.process.pid).children(), "their CPU would go uncounted"
         return target
@@ -202,9 +207,8 @@ def _free_port() -> int:
 
 
 def _answers(target: Target) -> bool:
-    body = {"model": MODEL, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    body = {"model": target.model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
     request = urllib.request.Request(target.url + CHAT, json.dumps(body).encode(), target.headers)
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with contextlib.suppress(OSError), direct.open(request, timeout=30) as reply:
+    with contextlib.suppress(OSError), _DIRECT.open(request, timeout=30) as reply:
         return b"choices" in reply.read()
     return False

@@ -15,9 +15,7 @@ def fleet(shared_cluster, smol_gguf):
     """Neither reads fast, so that a cache is worth more than the difference between them."""
     shared_cluster.start_proxy()
     for name, speed in (("fast", 600), ("slow", 200)):
-        engine = Pacing(speed, prompt_speed=2000).engine_option(
-            shared_cluster.directory / str(speed)
-        )
+        engine = Pacing(speed, 2000).engine_option(shared_cluster.directory / f"{name}-engine")
         shared_cluster.start_agent(name, *engine, "--probe-seconds", 3600)
     shared_cluster.load_model("m", smol_gguf, replicas=2, slots=1, context=2048)
     return shared_cluster

@@ -77,6 +77,16 @@ async def test_a_key_that_has_filled_the_queue_gives_up_places_until_it_has_its_
     assert line.turned_away() == ["a3", "a4", "a5", "a6", "b3", "b4", "b5", "b6"]
 
 
+async def test_a_key_is_not_charged_for_requests_that_it_gave_up(monkeypatch):
+    line = Line(monkeypatch, 9)
+    for name in ("a1", "a2", "a3", "b1", "b2", "b3"):
+        await line.join(name)
+    for name in ("a1", "a2"):
+        line.waiting.pop(name).cancel()
+    await line.join("a4")
+    assert await line.serve_all() == ["a3", "b1", "b2", "a4", "b3"]
+
+
 async def test_keys_that_send_one_at_a_time_cannot_starve_one_with_a_backlog(monkeypatch):
     line, chance = Line(monkeypatch, 99), random.Random(1)
     for name in (*(f"a{number}" for number in range(20)), "b", "c"):

@@ -59,6 +59,14 @@ async def test_a_request_holds_out_no_longer_than_that_could_have_gained(monkeyp
     assert where(second) == "slow"
 
 
+async def test_nobody_is_refused_or_timed_out_while_a_slot_is_free(monkeypatch):
+    pool = Pool(monkeypatch, length=1, fast=1000, slow=0.01, slower=0.009)
+    requests = [await pool.ask(text) for text in "abc"]
+    assert list(map(where, requests)) == ["fast", None, "slow"]
+    await pool.let_pass(301)
+    assert where(requests[1]) == "slower"
+
+
 @pytest.mark.parametrize("trouble", ["stalled", "gone"])
 async def test_a_request_stops_waiting_for_a_replica_in_trouble(monkeypatch, trouble):
     pool = Pool(monkeypatch, fast=100, slow=10)
@@ -74,7 +82,34 @@ async def test_a_request_stops_waiting_for_a_replica_in_trouble(monkeypatch, tro
 async def test_a_stream_that_broke_off_takes_the_first_free_slot(monkeypatch):
     pool = Pool(monkeypatch, fast=100, slow=10)
     await pool.ask("a")
-    assert where(await pool.ask("b", is_retry=True)) == "slow"
+    assert where(await pool.ask("b", is_retry=True, may_hold_out=False)) == "slow"
+
+
+async def test_a_replica_that_answers_busy_is_waited_for_too_and_no_longer(monkeypatch):
+    pool = Pool(monkeypatch, fast=100, slow=10)
+    since, request = pool.now, await pool.ask("a")
+    pool.slots.release(request.result(), rest=True)
+    again = await pool.ask("a", since=since, is_retry=True)
+    assert where(again) is None
+    assert (await again).replica.id == "fast"
+    await pool.let_pass(10)
+    pool.slots.release(again.result(), rest=True)
+    assert where(await pool.ask("a", since=since, is_retry=True)) == "slow"
+
+
+@pytest.mark.parametrize("outcome", ["cancelled", "read early"])
+async def test_a_long_prompt_is_not_waited_for_once_it_is_out_of_the_way(monkeypatch, outcome):
+    pool = Pool(monkeypatch, slots=4, fast=(100, 100), slow=(30, 30))
+    await pool.ask("goes on and on")
+    slot = (await pool.ask(ESSAY)).result()
+    meanwhile = await pool.ask("Hi")
+    assert where(meanwhile) == "slow"
+    await pool.finish(meanwhile)
+    if outcome == "cancelled":
+        pool.slots.release(slot)
+    else:
+        slot.made = 1
+    assert where(await pool.ask("Ho")) == "fast"
 
 
 async def test_the_requests_of_other_proxies_count_as_work_in_hand(monkeypatch):
@@ -141,7 +176,7 @@ async def test_how_well_a_replica_batches_is_learnt(monkeypatch, seconds_per_tok
 
 
 def test_answers_that_were_cut_off_do_not_make_answers_seem_short():
-    habits, chance, prompt = Habits(), random.Random(0), Prompt(300, {})
+    habits, chance, prompt = Habits(), random.Random(0), Prompt(300)
     estimates = []
     for _ in range(1000):
         tokens = min(100, 1 + int(chance.expovariate(1 / 400)))
@@ -155,11 +190,12 @@ def test_answers_that_were_cut_off_do_not_make_answers_seem_short():
 
 def test_an_image_counts_as_one_size_and_is_told_from_another():
     def prompt(data):
-        parts = [{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}]
+        image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+        parts = [image, {"type": "text", "text": ESSAY}]
         return Prompt.of({"messages": [{"role": "user", "content": parts}]})
 
     small, large = prompt("A"), prompt("B" * 1_000_000)
-    assert small.size == large.size
+    assert small.size == large.size > len(ESSAY)
     assert small.marks != large.marks
 
 
@@ -170,3 +206,4 @@ def test_what_is_remembered_of_prompts_is_bounded():
         cache.add(Held(prompts[-1], 2000, 10, 0), None, 0)
     assert sum(cache.match(each) is not None for each in prompts) == 34
     assert len(Prompt.of({"prompt": "x" * 50_000_000}).marks) < 200
+    assert len(Prompt.of({"messages": [{"role": "user", "content": "a"}] * 100_000}).marks) < 800

@@ -17,7 +17,7 @@ from tests.support.fleets import NOW, fleet, host, load, model
 
 @functools.cache
 def _world(slots):
-    return load(fleet(host("attic", "3090")), model(name="m", context=512, slots=slots))
+    return load(fleet(host("attic", "3090")), model(name="m", context=4096, slots=slots))
 
 
 def cluster_of(speeds, slots=1, relay=True):
@@ -47,12 +47,12 @@ class Pool:
         self.slots = Slots(self.cluster, QueueLimits(length=length))
         self.slots.refresh()
 
-    async def ask(self, *said, tokens=100, key="", priority=0, is_retry=False):
+    async def ask(self, *said, tokens=100, key="", priority=0, **how):
         """A request whose messages take turns. It has a slot already, if it is to get one now."""
 
         async def acquire():
             CALLER.set(Caller(Terms(priority=priority), key))
-            return await self.slots.acquire("m", ask, is_retry=is_retry)
+            return await self.slots.acquire("m", ask, **how)
 
         roles = ("user", "assistant")
         messages = [{"role": roles[i % 2], "content": text} for i, text in enumerate(said)]

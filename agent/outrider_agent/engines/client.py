@@ -23,6 +23,7 @@ _PATHS = {
 }
 _LONGEST_REPLY = 64 * 1024 * 1024
 _LONGEST_MESSAGE = 2000
+_LARGE_BURST = 32 * 1024
 _HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=2)
 # Behind a long prompt on a slow card, minutes of silence are normal.
 _CALL_TIMEOUT = aiohttp.ClientTimeout(total=None, connect=30, sock_read=1800)
@@ -111,11 +112,8 @@ class EngineClient:
                 if not burst:
                     continue
                 yield burst
-                connection, timings = reply.connection, burst[-1].timings
-                is_generating = (
-                    timings and timings.predicted_n > 0 and not burst[-1].prompt_progress
-                )
-                if period and is_generating and connection and connection.transport:
+                connection = reply.connection
+                if period and connection and connection.transport and _may_rest(burst, received):
                     await rest(connection.transport, period)
 
     @contextlib.asynccontextmanager
@@ -140,6 +138,13 @@ class EngineClient:
             raise EngineError(502, "engine_lost", "The engine stopped answering.") from error
         except ValueError as error:
             raise EngineError(502, "engine_error", f"The engine sent nonsense: {error}") from error
+
+
+def _may_rest(burst: list[Event], received: bytes) -> bool:
+    """Once tokens are coming, and unless they would fill the socket meanwhile."""
+    last = burst[-1]
+    is_generating = bool(last.timings and last.timings.predicted_n > 0 and not last.prompt_progress)
+    return is_generating and len(received) < _LARGE_BURST
 
 
 async def _read(reply: aiohttp.ClientResponse) -> bytes:

@@ -21,7 +21,7 @@ class Ask:
     limit: float = 0
 
 
-NOTHING = Ask(Prompt(0, {}))
+NOTHING = Ask(Prompt(0))
 
 
 class Habits:
@@ -50,5 +50,5 @@ def ask_of(endpoint: pb.Endpoint.ValueType, body: Mapping[str, Any], size: int) 
     if endpoint in (pb.ENDPOINT_CHAT, pb.ENDPOINT_COMPLETION):
         return Ask(Prompt.of(body), body.get("max_tokens", math.inf))
     if endpoint in (pb.ENDPOINT_EMBEDDING, pb.ENDPOINT_RERANK):
-        return Ask(Prompt(size, {}))
+        return Ask(Prompt(size))
     return NOTHING

@@ -25,6 +25,9 @@ class Slot:
     match: Match | None
     # How many other requests the replica had when this one began.
     company: int
+    # The seconds that reading its prompt should take, and when that should be done.
+    read: float
+    read_by: float
     # Its holder counts the answer's tokens here.
     made: int = 0
     # Asks its holder to go on elsewhere, with an error's code and message. False if it cannot.
@@ -55,8 +58,6 @@ class Lane:
         # 0 if batching is free, and 1 if requests only take turns. Others' prompts add to it.
         self.sharing_cost = _SHARING_COST
         self._cache = PromptCache(self.slots)
-        # When the prompts that it has been given should all have been read.
-        self._read_by = 0.0
         self._slowed = _SHARING_COST * _SHARING_PRIOR_TOKENS
         self._shared = float(_SHARING_PRIOR_TOKENS)
         self.follow(replica, relay)
@@ -68,24 +69,29 @@ class Lane:
     @property
     def free_slots(self) -> int:
         """By this proxy's count alone: only by asking does it get a place in the agent's line."""
-        return self.slots - len(self.held)
+        return 0 if self.is_resting else self.slots - len(self.held)
 
     def forecast(self, ask: Ask, now: float, booked: float = 0) -> Forecast:
         """`booked` is the seconds of work that wait for this replica, ahead of the request."""
         usual, match = self.habits.answer_tokens, self._cache.match(ask.prompt)
         tokens = min(ask.limit, usual)
         to_read = ask.prompt.size * self.habits.tokens_per_byte
+        if ask.limit:
+            # A longer one will be refused at once.
+            to_read = min(to_read, self.replica.spec.config.context)
         if match:
             to_read = max(0, to_read - self._cache.likely_tokens(match))
         read = to_read / self._prompt_speed
-        # The engine reads one prompt at a time, and answers nobody meanwhile.
-        wait = max(0, self._read_by - now)
         company = len(self.held) + self.strangers
-        if company < self.slots:
-            # Those that are near their limit will leave before this one is done.
-            ending = [left for each in self.held if (left := each.ask.limit - each.made) < tokens]
-            shared = sum(ending) + (company - len(ending)) * tokens
-        else:
+        # The tokens that others will make beside this one's.
+        wait, shared = 0.0, company * tokens
+        for each in self.held:
+            # The engine reads one prompt at a time, and answers nobody meanwhile.
+            if each.read_by > now and not each.made:
+                wait += min(each.read, each.read_by - now)
+            if (left := each.ask.limit - each.made) < tokens:
+                shared -= tokens - left
+        if company >= self.slots:
             wait += booked + self._until_one_ends(usual)
             company, shared = self.slots - 1, (self.slots - 1) * tokens
         answer = (tokens + self.sharing_cost * shared) / self.speed
@@ -93,17 +99,15 @@ class Lane:
         return Forecast(self, match, wait + read + answer + harm, wait, read, answer)
 
     def take(self, ask: Ask, forecast: Forecast, now: float) -> Slot:
-        company = len(self.held) + self.strangers
-        slot = Slot(self.replica, self.relay, self, ask, forecast.match, company)
+        company, read = len(self.held) + self.strangers, forecast.read
+        read_by = now + forecast.wait + read
+        slot = Slot(self.replica, self.relay, self, ask, forecast.match, company, read, read_by)
         self.held.add(slot)
-        self._read_by = max(self._read_by, now) + forecast.read
         return slot
 
     def give_back(self, slot: Slot, end: pb.End | None, now: float) -> None:
         """`end` has what the engine did. If the answer broke off, it has no `finish_reason`."""
         self.held.remove(slot)
-        if not self.held:
-            self._read_by = 0
         prompt, match = slot.ask.prompt, slot.match
         if end is None or not (end.prompt_tokens and prompt.marks):
             return

@@ -3,7 +3,9 @@
 The proxy has no tokenizer and keeps no text, so a prompt is a chain of hashes of its beginnings.
 """
 
-from collections.abc import Iterator, Mapping
+import bisect
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +13,10 @@ import msgspec
 
 # A message is cut into blocks, which grow with the prompt so that a long one has few.
 _BLOCK_BYTES, _BLOCK_SHARE = 512, 16
-# What a message with an image counts as: its bytes say nothing of its tokens.
-_IMAGE_BYTES = 4096
+# Later messages are taken in groups, which grow likewise.
+_SINGLE_MESSAGES = 512
+# What an image counts as: its bytes say nothing of its tokens.
+_IMAGE, _IMAGE_BYTES = re.compile(rb'"url":"data:image/[^"]*'), 4096
 # Beyond its slots, an engine keeps in RAM as many prompts as fit.
 _BEYOND_SLOTS = 32
 # Never none, or a replica would get no chance to show that it does keep them.
@@ -25,30 +29,35 @@ _encode = msgspec.json.Encoder().encode
 @dataclass(slots=True)
 class Prompt:
     size: int
-    # The hash of each beginning, shortest first, and its size.
-    marks: dict[int, int]
+    # The hash of each beginning, shortest first, and the size of each.
+    marks: Sequence[int] = ()
+    sizes: Sequence[int] = ()
 
     @classmethod
     def of(cls, body: Mapping[str, Any]) -> "Prompt":
-        mark, size, marks = 0, 0, {}
+        mark, size, marks, sizes = 0, 0, [], []
         for part in _parts(body):
-            data = _encode(part)
-            if isinstance(part, dict) and isinstance(part.get("content"), list):
-                mark, size = hash((mark, data)), size + _IMAGE_BYTES
-                marks[mark] = size
-                continue
-            start = 0
+            data, start = _IMAGE.sub(_in_place_of_image, _encode(part)), 0
             while block := data[start : start + max(_BLOCK_BYTES, size // _BLOCK_SHARE)]:
                 mark, size, start = hash((mark, block)), size + len(block), start + len(block)
-                marks[mark] = size
-        return cls(size, marks)
+                marks.append(mark)
+                sizes.append(size)
+        return cls(size, marks, sizes)
 
 
-def _parts(body: Mapping[str, Any]) -> Iterator[object]:
+def _parts(body: Mapping[str, Any]) -> list[object]:
     """In the order in which chat templates have them."""
-    if "tools" in body:
-        yield body["tools"]
-    yield from body["messages"] if "messages" in body else [body.get("prompt")]
+    messages = body.get("messages") or [body.get("prompt")]
+    parts, done = [body["tools"]] if "tools" in body else [], _SINGLE_MESSAGES
+    parts += messages[:done]
+    while group := messages[done : done + done // _BLOCK_SHARE]:
+        parts.append(group)
+        done += len(group)
+    return parts
+
+
+def _in_place_of_image(image: re.Match[bytes]) -> bytes:
+    return (b"%d" % hash(image[0])).ljust(_IMAGE_BYTES)
 
 
 @dataclass(eq=False, slots=True)
@@ -82,13 +91,10 @@ class PromptCache:
         self._trust = {True: 1.0, False: 0.5}
 
     def match(self, prompt: Prompt) -> Match | None:
-        held, size = None, 0
-        for mark, size_there in prompt.marks.items():
-            if mark not in self._latest_with:
-                break
-            held, size = self._latest_with[mark], size_there
-        if held is None:
+        known = self._latest_with
+        if not (count := bisect.bisect(prompt.marks, False, key=lambda mark: mark not in known)):
             return None
+        held, size = known[prompt.marks[count - 1]], prompt.sizes[count - 1]
         is_sequel = size == held.prompt.size < prompt.size
         tokens = held.prompt_tokens * size / held.prompt.size + is_sequel * held.answer_tokens
         return Match(held, tokens, is_sequel, held in self._held[-self._slots :])
@@ -109,14 +115,11 @@ class PromptCache:
             self._trust[match.is_in_slot] = max(_LEAST_TRUST, trust)
         self._latest_with.update(dict.fromkeys(held.prompt.marks, held))
         self._held.append(held)
-        if match and match.held in self._held and _begins_with(held.prompt, match.held.prompt):
+        # A conversation's turn, or the same request again, takes the place of the earlier one.
+        if match and match.held in self._held and match.held.prompt.marks[-1] in held.prompt.marks:
             self._held.remove(match.held)
         if len(self._held) > self._slots + _BEYOND_SLOTS:
             oldest = self._held.pop(0)
             for mark in oldest.prompt.marks:
                 if self._latest_with.get(mark) is oldest:
                     del self._latest_with[mark]
-
-
-def _begins_with(prompt: Prompt, beginning: Prompt) -> bool:
-    return next(reversed(beginning.marks)) in prompt.marks

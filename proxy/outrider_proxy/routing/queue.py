@@ -22,7 +22,8 @@ class Waiter:
     priority: int
     # It has had a slot before. It goes first, and outlasts a moment with no replica in sight.
     is_retry: bool
-    # When it first let a free slot go by, for the sake of a better one.
+    # Whether it may let a free slot go by for the sake of a better one, and when it first did.
+    may_hold_out: bool
     declined_at: float | None = None
     rank: float = -math.inf
     # Among equal priorities, each key has one request in each round.
@@ -58,6 +59,17 @@ class Queue:
         self.served_at = now
         if not waiter.is_retry:
             self._rounds[waiter.priority] = waiter.round
+
+    def leave(self, waiter: Waiter) -> None:
+        """Unserved. Its key's later requests move up, or the key would be charged for the turn."""
+        vacant = self.waiters.index(waiter)
+        rank, round_ = waiter.rank, waiter.round
+        for place in () if waiter.is_retry else range(vacant + 1, len(self.waiters)):
+            later = self.waiters[place]
+            if (later.key, later.priority) == (waiter.key, waiter.priority):
+                later.rank, later.round, rank, round_ = rank, round_, later.rank, later.round
+                self.waiters[vacant], vacant = later, place
+        del self.waiters[vacant]
 
     def _last_round(self, waiter: Waiter, equals: list[Waiter]) -> int:
         """That of its key's last request in line, or else the one that is being served."""

@@ -53,6 +53,7 @@ class _Journey:
         self._job = job
         self._sink = sink
         self._original = msgspec.json.encode(job.body)
+        self._ask = ask_of(job.endpoint, job.body, len(self._original))
         self._transcript = Transcript(job)
         self._strikes = Strikes()
         self._attempts = 0
@@ -90,13 +91,22 @@ class _Journey:
         if self._has_queued and not self._is_committed:
             self._transcript = Transcript(job)
         request = self._transcript.next_request()
-        body = self._original if request is job.body else msgspec.json.encode(request)
-        ask, since = ask_of(job.endpoint, request, len(body)), self._waiting_since
+        body, ask = self._original, self._ask
+        if request is not job.body:
+            body = msgspec.json.encode(request)
+            ask = ask_of(job.endpoint, request, len(body))
         if self._was_struck:
             await self._router.single_file[job.model].acquire()
             self._has_the_turn = True
         try:
-            slot = await slots.acquire(job.model, ask, since, is_retry=self._has_queued)
+            # After a failure, a client is waiting in mid-answer.
+            slot = await slots.acquire(
+                job.model,
+                ask,
+                self._waiting_since,
+                is_retry=self._has_queued,
+                may_hold_out=not self._attempts,
+            )
             call, self._has_queued = Call(), True
             try:
                 return slot, await self._relay(slot, call, body)

@@ -54,7 +54,13 @@ class Slots:
         cluster.listeners.append(self.refresh)
 
     async def acquire(
-        self, model: str, ask: Ask = NOTHING, since: float | None = None, *, is_retry: bool = False
+        self,
+        model: str,
+        ask: Ask = NOTHING,
+        since: float | None = None,
+        *,
+        is_retry: bool = False,
+        may_hold_out: bool = True,
     ) -> Slot:
         """The caller must `release` what it gets. `since` is for one that has waited already."""
         now = time.time()
@@ -67,13 +73,15 @@ class Slots:
             if best.lane.free_slots:
                 return self._take(ask, best, now)
         granted, own = asyncio.get_running_loop().create_future(), caller()
-        waiter = Waiter(granted, ask, since, own.key, own.terms.priority, is_retry)
+        waiter = Waiter(granted, ask, since, own.key, own.terms.priority, is_retry, may_hold_out)
+        if is_retry:
+            # Or a replica that answers "busy" for ever would be held out for anew each time.
+            waiter.declined_at = since
         queue = queue or self._queues.setdefault(model, Queue())
         queue.join(waiter)
         self._dispatch(model)
-        if len(queue.waiters) > self.limits.length and not is_retry:
-            _turn_away(queue.waiters.pop(), model, len(queue.waiters))
-            self._dispatch(model)
+        if len(queue.waiters) > self.limits.length and not (is_retry or granted.done()):
+            self._shed_the_last(model, queue, now)
         if model not in self._serving:
             self.on_starved()
         return await self._wait(model, queue, waiter)
@@ -157,11 +165,21 @@ class Slots:
             raise
         finally:
             if waiter in queue.waiters:
-                queue.waiters.remove(waiter)
+                queue.leave(waiter)
                 self._dispatch(model)
         if not granted.done():
             raise self._timed_out(model)
         return granted.result()
+
+    def _shed_the_last(self, model: str, queue: Queue, now: float) -> None:
+        """A slow replica is better than a refusal."""
+        last = queue.waiters[-1]
+        free = [lane.forecast(last.ask, now) for lane in _free(self._candidates(model))]
+        if free and not last.granted.done():
+            queue.serve(last, self._take(last.ask, min(free, key=_cost), now), now)
+        else:
+            _turn_away(queue.waiters.pop(), model, len(queue.waiters))
+        self._dispatch(model)
 
     def _timed_out(self, model: str) -> ApiError:
         doing = "busy" if model in self._serving else "still loading"
@@ -184,7 +202,9 @@ class Slots:
         for waiter in queue.waiters[:_MOST_OFFERS] if lanes else ():
             if waiter.granted.done():
                 continue
-            choice = _choose(waiter, lanes, booked, now)
+            # Nobody holds out until a timeout.
+            may_wait = waiter.may_hold_out and now - waiter.since < self.limits.seconds / 2
+            choice = _choose(waiter, lanes if may_wait else _free(lanes), booked, now)
             if not choice.lane.free_slots:
                 engine_seconds = choice.read + choice.answer / choice.lane.slots
                 booked[choice.lane] = booked.get(choice.lane, 0) + engine_seconds
@@ -200,9 +220,8 @@ class Slots:
 
     def _candidates(self, model: str) -> list[Lane]:
         """The replicas to choose from; none, unless one of them has a free slot."""
-        lanes = [each for each in self._serving.get(model, ()) if not each.is_resting]
-        free = [each for each in lanes if each.free_slots]
-        if not free:
+        lanes = self._serving.get(model, [])
+        if not (free := _free(lanes)):
             return []
         for lane in lanes:
             lane.strangers = 0
@@ -240,12 +259,15 @@ class Slots:
                 room -= 1
 
 
+def _free(lanes: list[Lane]) -> list[Lane]:
+    return [each for each in lanes if each.free_slots]
+
+
 def _choose(waiter: Waiter, lanes: list[Lane], booked: dict[Lane, float], now: float) -> Forecast:
     forecasts = [lane.forecast(waiter.ask, now, booked.get(lane, 0)) for lane in lanes]
     best = min(forecasts, key=_cost)
     best_free = min((each for each in forecasts if each.lane.free_slots), key=_cost)
-    # A stream that has broken off goes on at once.
-    if best is best_free or waiter.is_retry:
+    if best is best_free:
         return best_free
     # A forecast can be wrong, so nobody holds out for longer than that could have gained.
     waiter.declined_at = waiter.declined_at or now
