@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import time
 from statistics import median
 
 import aiohttp
@@ -15,7 +16,7 @@ from tests.support.paced_engine import Pacing
 
 STREAMS, DEAF, HOSTS = 2000, 200, 8
 # Slow, since one machine has to play the engines, the agents and the clients too.
-SPEED, SECONDS, RAMP_SECONDS = 1, 60, 10
+SPEED, SECONDS, RAMP_SECONDS = 1, 60, 20
 
 
 def with_deaf_clients(report: Report) -> None:
@@ -37,12 +38,15 @@ def with_deaf_clients(report: Report) -> None:
 async def _load(target: Target, deaf: int) -> tuple[int, int, int, float, float, float]:
     body = client.chat(f"say:{SPEED * SECONDS}")
     gaps, seconds = [], []
+    # Until then, opening them takes all of a small machine.
+    all_open_at = time.monotonic() + RAMP_SECONDS + 2
 
     async def read(number: int) -> None:
         await asyncio.sleep(RAMP_SECONDS * number / (STREAMS - deaf))
         streamed = await client.stream(sessions[number % len(sessions)], target, body)
         assert len(streamed.pieces) == SPEED * SECONDS
-        gaps.extend(later - earlier for earlier, later in itertools.pairwise(streamed.arrivals))
+        pairs = itertools.pairwise(streamed.arrivals)
+        gaps.extend(later - earlier for earlier, later in pairs if earlier > all_open_at)
         seconds.append(streamed.arrivals[-1] - streamed.arrivals[0])
 
     async with contextlib.AsyncExitStack() as stack:
@@ -51,10 +55,11 @@ async def _load(target: Target, deaf: int) -> tuple[int, int, int, float, float,
         sessions = [await stack.enter_async_context(client.session(each)) for each in connectors]
         # They outlast the others, with events so large that the kernel's buffers soon fill.
         endless = client.chat("say:1000", stream=True, logprobs=True, top_logprobs=20)
+        readers = asyncio.gather(*map(read, range(STREAMS - deaf)))
         for _ in range(deaf):
             stack.enter_context(client.never_reading(target, endless))
             await asyncio.sleep(RAMP_SECONDS / deaf)
-        await asyncio.gather(*map(read, range(STREAMS - deaf)))
+        await readers
         dropped = sum(line["status"] == 499 for line in target.cluster.proxy.log("request"))
     tail = 1000 * (percentile(gaps, 0.99) - 1 / SPEED)
     return deaf, dropped, len(seconds), median(seconds), tail, peak_mib(target.proxy[0])

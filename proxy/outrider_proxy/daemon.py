@@ -39,6 +39,8 @@ from outrider_proxy.tls import open_tls
 
 # The kernel drops a client that has taken no byte for this long.
 _DEAF_CLIENT_MS = 120_000
+# Left to itself, it would hold megabytes for each such client, which no limit of ours would see.
+_UNSENT_BYTES = 128 * 1024
 _SHUTDOWN_SECONDS = 1.0
 _RESTART_SECONDS = 1.0
 
@@ -158,6 +160,8 @@ def _listen(host: str, port: int, option: str) -> socket.socket:
         ) from error
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _DEAF_CLIENT_MS)
+    if hasattr(socket, "TCP_NOTSENT_LOWAT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
     return listener
 
 

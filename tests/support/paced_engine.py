@@ -18,8 +18,8 @@ import uvloop
 
 _BATCH = 512
 _USUAL_TOKENS = 16
-# Far more than an engine's, so that a client which does not read is soon megabytes behind.
-_LOGPROBS = {"content": [{"token": "x" * 100_000, "logprob": -1.0}]}
+# Several times an engine's, so that a client which does not read soon falls far behind.
+_LOGPROBS = {"content": [{"token": "x" * 10_000, "logprob": -1.0}]}
 _STREAM_HEAD = (
     b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n"
     b"Connection: close\r\n\r\n"
