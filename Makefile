@@ -19,7 +19,7 @@ test: .venv/.dev
 test-gpu: .venv/.dev
 	$(BIN)/pytest -m gpu $(ARGS)
 
-# Nearly an hour. Parts go in ARGS: make bench ARGS="requests tokens"
+# A little over an hour. Parts go in ARGS: make bench ARGS="requests tokens"
 bench: .venv/.dev
 	@bench/speed/install-peers
 	@$(BIN)/python -m bench.speed $(ARGS)
