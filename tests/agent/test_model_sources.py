@@ -192,6 +192,21 @@ async def test_each_host_downloads_from_its_own_hub(hub, library, monkeypatch):
     assert not hub.requests
 
 
+async def test_a_mirror_that_lists_only_branches_gives_the_same_pinned_files(hub, library):
+    hub.publish("acme/m", REPOSITORY)
+    expected = await manifest_of(library, "acme/m")
+    hub.list_commits = False
+    assert await manifest_of(library, "acme/m") == expected
+
+
+async def test_a_branch_that_moves_while_it_is_listed_is_not_pinned(hub, library):
+    hub.publish("acme/m", {"m.gguf": gguf()})
+    hub.list_commits = False
+    hub.before_listing = lambda: hub.publish("acme/m", {"m.gguf": gguf(7)})
+    with pytest.raises(OutriderError, match="changed while it was listed"):
+        await manifest_of(library, "acme/m")
+
+
 @pytest.mark.parametrize(
     "change",
     [

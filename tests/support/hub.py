@@ -63,6 +63,8 @@ class Hub:
         self.requests = []
         self.honour_ranges = True
         self.send_etags = True
+        self.list_commits = True
+        self.before_listing = lambda: None
         self._commits = {}  # (repository, commit or branch) -> (commit, files)
         self._tokens = {}
         self._served = {}  # path on the second origin -> File or a URL to redirect to
@@ -160,6 +162,9 @@ class Hub:
         return web.json_response({"sha": self._snapshot(request)[1]})
 
     async def _tree(self, request):
+        if not self.list_commits and request.match_info["revision"] != "main":
+            raise web.HTTPNotFound()
+        self.before_listing()
         entries = [
             {"type": "file", "path": path, "size": file.size}
             | ({"lfs": {"oid": file.sha256}} if path.endswith(LARGE_SUFFIXES) else {})

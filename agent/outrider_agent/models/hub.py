@@ -12,7 +12,7 @@ from yarl import URL
 from outrider_agent.models import choice
 from outrider_agent.models.convert import plan
 from outrider_agent.models.sources import RepositorySource, parse_repository
-from outrider_agent.models.web import Web, hub_endpoint, is_hub, shown
+from outrider_agent.models.web import NotFoundError, Web, hub_endpoint, is_hub, shown
 from outrider_protos.errors import OutriderError
 from outrider_protos.v1 import model_pb2 as pb
 
@@ -119,16 +119,35 @@ def _no_gguf(source: RepositorySource, reason: OutriderError) -> OutriderError:
 
 
 async def _snapshot(web: Web, source: RepositorySource) -> _Snapshot:
-    api = hub_endpoint() / "api/models" / source.name
-    branch = api.joinpath("revision", quote(source.revision, safe=""), encoded=True)
-    revision, _ = await _get_json(web, branch, _Revision)
+    commit = await _commit(web, source)
+    try:
+        entries = await _list_files(web, source, commit)
+    except NotFoundError:
+        # A mirror may list only branches, and a branch may move while it is listed.
+        entries = await _list_files(web, source, source.revision)
+        if await _commit(web, source) != commit:
+            raise OutriderError(f"{source.name} changed while it was listed. Try again.") from None
+    return _Snapshot(source.name, commit, entries)
+
+
+def _api(source: RepositorySource, route: str, revision: str) -> URL:
+    repository = hub_endpoint() / "api/models" / source.name
+    return repository.joinpath(route, quote(revision, safe=""), encoded=True)
+
+
+async def _commit(web: Web, source: RepositorySource) -> str:
+    revision, _ = await _get_json(web, _api(source, "revision", source.revision), _Revision)
+    return revision.sha
+
+
+async def _list_files(web: Web, source: RepositorySource, revision: str) -> dict[str, _Entry]:
     entries: dict[str, _Entry] = {}
-    page = (api / "tree" / revision.sha).with_query(recursive="true")
+    page = _api(source, "tree", revision).with_query(recursive="true")
     for _ in range(_MAX_PAGES):
         listed, next_page = await _get_json(web, page, list[_Entry])
         entries |= {entry.path: entry for entry in listed if entry.type == "file"}
         if next_page is None:
-            return _Snapshot(source.name, revision.sha, entries)
+            return entries
         # A mirror may pass on the hub's own link.
         page = page.with_query(next_page.query)
     raise OutriderError(f"{source.name} has too many files to list. Use a smaller repository.")
