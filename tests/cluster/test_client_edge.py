@@ -94,6 +94,23 @@ def test_a_configured_origin_passes_its_preflight_and_may_read_errors(closed):
 
 
 @pytest.mark.parametrize(
+    ("method", "path"),
+    [
+        ("POST", "/infill"),
+        ("POST", "/tokenize"),
+        ("POST", "/detokenize"),
+        ("GET", "/health"),
+        ("DELETE", "/v1/responses/resp_1"),
+    ],
+)
+def test_a_configured_origin_may_call_every_kind_of_client_route(closed, method, path):
+    cluster, _ = closed
+    preflight = cluster.http(path, method="OPTIONS", headers=PAGE | PREFLIGHT)
+    assert preflight.headers[ALLOW] == PAGE["Origin"]
+    assert method in preflight.headers["Access-Control-Allow-Methods"]
+
+
+@pytest.mark.parametrize(
     ("headers", "status", "allowed"),
     [
         (PAGE, 200, True),

@@ -9,7 +9,7 @@ from aiohttp.typedefs import Handler
 # Set on a request from such a page.
 ALLOWED_ORIGIN = web.RequestKey("allowed_origin", str)
 
-_CLIENT_PATHS = ("/v1/", "/api/")
+_CLIENT_PATHS = ("/v1/", "/api/", "/infill", "/tokenize", "/detokenize", "/health")
 _ORIGIN = re.compile(r"null|[a-z][a-z0-9+.-]*://[\w.:\[\]-]*", re.ASCII)
 _HEADER_NAMES = re.compile(r"[\w, -]*", re.ASCII)
 _EXPOSED = "Retry-After, X-Outrider-Host, X-Outrider-Warning, X-Request-Id, X-Should-Retry"
@@ -40,7 +40,7 @@ def _preflight(request: web.Request) -> web.Response:
     # Each SDK release has new headers, and a wildcard would not cover Authorization.
     asked = request.headers.get("Access-Control-Request-Headers", "")
     headers = {
-        "Access-Control-Allow-Methods": "GET, HEAD, POST",
+        "Access-Control-Allow-Methods": "GET, HEAD, POST, DELETE",
         "Access-Control-Allow-Headers": asked if _HEADER_NAMES.fullmatch(asked) else "",
         "Access-Control-Allow-Private-Network": "true",
         "Access-Control-Max-Age": "3600",
