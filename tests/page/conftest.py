@@ -28,3 +28,10 @@ def visit(profile):
         yield visit
         page.evaluate("localStorage.clear()")
     assert visit.errors == []
+
+
+@pytest.fixture
+def slow_visit(visit):
+    """A tab whose link has 200 ms of delay, once it has signed in."""
+    visit.delay_ms = 200
+    return visit

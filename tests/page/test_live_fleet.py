@@ -64,7 +64,7 @@ def test_a_model_is_added_after_a_preview_then_unloaded_and_removed(visit, clust
     visit.press("team/first")
     visit.press("Remove")
     assert cluster.model("team/first")
-    visit.press("Really remove?")
+    visit.confirm()
     expect(page.get_by_role("list", name="First steps")).to_be_visible()
 
 

@@ -86,7 +86,7 @@ def test_the_join_command_can_be_copied_and_keys_made_and_revoked(visit, cluster
     visit.press("API keys")
     expect(visit.dialog).to_contain_text("manages models · 0 of 2,000 tokens today · expired")
     visit.press("Revoke laptop")
-    visit.press("Really revoke?")
+    visit.confirm()
     expect(visit.dialog).to_contain_text("There are none")
 
 

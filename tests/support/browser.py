@@ -26,6 +26,9 @@ class Visit:
         self.errors = []
         self.dialog = page.get_by_role("dialog")
         self.headline = page.get_by_role("heading", level=1)
+        self.question = page.get_by_role("alertdialog")
+        self.toast = page.locator(".toast")
+        self.delay_ms = 0
         self._expected = None
         page.set_default_timeout(_PATIENCE_MS)
         page.on("console", lambda said: said.type == "error" and self._note(said.text))
@@ -35,14 +38,43 @@ class Visit:
         code = cluster.admin("POST", "sign-in", "codes")["code"]
         self.page.goto(f"{cluster.url}/admin#code={code}")
         expect(self.page.get_by_text("Live", exact=True)).to_be_attached()
+        if self.delay_ms:
+            self.delay(self.delay_ms)
         return self.page
+
+    def delay(self, ms):
+        """From now on, every reply takes this long."""
+        link = self.page.context.new_cdp_session(self.page)
+        link.send("Network.enable")
+        unlimited = {"offline": False, "downloadThroughput": -1, "uploadThroughput": -1}
+        link.send("Network.emulateNetworkConditions", {"latency": ms, **unlimited})
 
     def expect_errors(self, pattern):
         """Chromium logs every request that fails, even one that the page handles."""
         self._expected = pattern
 
     def press(self, name, within=None):
-        (within or self.page).get_by_role("button", name=name, exact=True).click()
+        """A press that is meant: the pointer comes from elsewhere."""
+        self.page.mouse.move(0, 0)
+        self.button(name, within).click()
+
+    def press_twice(self, name, within=None, gap_ms=120):
+        """Two clicks at one point, whatever is there by the second."""
+        self.page.mouse.move(0, 0)
+        button = self.button(name, within)
+        button.hover()
+        self.page.mouse.down()
+        self.page.mouse.up()
+        self.page.wait_for_timeout(gap_ms)
+        self.page.mouse.down(click_count=2)
+        self.page.mouse.up(click_count=2)
+
+    def confirm(self):
+        self.page.mouse.move(0, 0)
+        self.question.locator(".danger").click()
+
+    def button(self, name, within=None):
+        return (within or self.page).get_by_role("button", name=name, exact=True)
 
     def model(self, name):
         title = self.page.get_by_role("button", name=name, exact=True)

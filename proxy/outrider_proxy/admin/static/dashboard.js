@@ -6,8 +6,9 @@ import { HostDetails } from "./dialogs/host.js";
 import { AddHost } from "./dialogs/join.js";
 import { Keys } from "./dialogs/keys.js";
 import { ModelDetails } from "./dialogs/model.js";
-import { Toast } from "./lib/controls.js";
+import { Question, Toast } from "./lib/controls.js";
 import { useFleet } from "./lib/fleet.js";
+import { useUntilAnswered } from "./lib/request.js";
 import { html, Page, useEffect, useState } from "./lib/view.js";
 import { FirstSteps } from "./sections/first-steps.js";
 import { Header } from "./sections/header.js";
@@ -24,8 +25,10 @@ export function Dashboard() {
   const fleet = useFleet();
   const [dialog, setDialog] = useState(null);
   const [toast, setToast] = useState(null);
+  const [question, setQuestion] = useState(null);
+  useUntilAnswered(toast?.error, () => setToast(null));
   useEffect(() => {
-    // An error stays until it is dismissed: it may hold a command to copy.
+    // An error has no time limit: it may hold a command to copy.
     const timer = toast && !toast.isError && setTimeout(() => setToast(null), TOAST_MS);
     return () => clearTimeout(timer);
   }, [toast]);
@@ -34,7 +37,8 @@ export function Dashboard() {
     ...fleet,
     toast,
     setToast,
-    open: (kind, name) => setDialog({ kind, name }),
+    ask: (asked) => new Promise((answer) => setQuestion({ ...asked, answer })).finally(() => setQuestion(null)),
+    open: (kind, name) => setDialog({ View: DIALOGS[kind] ?? kind, name }),
     close: () => setDialog(null),
   };
   const { status, lost } = fleet;
@@ -56,7 +60,8 @@ export function Dashboard() {
       </div>`}
     </main>
     ${dialog
-      ? html`<${DIALOGS[dialog.kind]} key=${dialog.kind + dialog.name} name=${dialog.name} />`
+      ? html`<${dialog.View} key=${dialog.name} name=${dialog.name} />`
       : html`<${Toast} />`}
+    ${question && html`<${Question} ...${question} />`}
   <//>`;
 }

@@ -2,6 +2,8 @@
 
 import { Dashboard } from "./dashboard.js";
 import { session } from "./lib/api.js";
+import { keepFocus } from "./lib/focus.js";
+import { guardPresses } from "./lib/presses.js";
 import { applyTheme } from "./lib/theme.js";
 import { html, render, useEffect, useState } from "./lib/view.js";
 import { SignIn } from "./sections/sign-in.js";
@@ -31,4 +33,6 @@ function App({ linkError }) {
 }
 
 applyTheme();
+guardPresses();
+keepFocus();
 render(html`<${App} linkError=${await followLink()} />`, document.body);

@@ -5,10 +5,14 @@ const STORED_AS = "outrider.session";
 const ACTION_MS = 200_000;
 const READ_MS = 8000;
 
+/** The window's event for each reply of the proxy. */
+export const ANSWERED = "proxy-answered";
+
+/** `status` is 0 if no reply came. `details` are the `code` and `param` of one that did. */
 export class ApiError extends Error {
-  constructor(message, status = 0) {
+  constructor(message, status = 0, details = {}) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, ...details });
   }
 }
 
@@ -59,20 +63,25 @@ export async function send(path, { method = "GET", body, key = session.token, si
       signal: signal ?? AbortSignal.timeout(method === "GET" ? READ_MS : ACTION_MS),
       cache: "no-store",
     });
-  } catch {
+  } catch (cause) {
+    if (cause.name === "TimeoutError" && method !== "GET") {
+      throw new ApiError("No reply came in time. The proxy may still do it.", 0, { mayBeDone: true });
+    }
     throw new ApiError("The proxy does not answer. Check that it runs, and the network to it.");
   }
+  dispatchEvent(new Event(ANSWERED));
   if (response.ok) return response;
   if (response.status === 401 && key === session.token) session.forget();
   const reply = await response.json().catch(() => null);
-  throw new ApiError(reply?.error?.message ?? `HTTP ${response.status}.`, response.status);
+  const { message = `HTTP ${response.status}.`, code, param } = reply?.error ?? {};
+  throw new ApiError(message, response.status, { code, param });
 }
 
 /** For example `admin("POST", ["hosts", name, "drain"])`. */
-export async function admin(method, parts, { body, query } = {}) {
+export async function admin(method, parts, { body, query, signal } = {}) {
   const path = parts.map(encodeURIComponent).join("/");
   const search = query ? `?${new URLSearchParams(query)}` : "";
-  return (await send(`admin/api/${path}${search}`, { method, body })).json();
+  return (await send(`admin/api/${path}${search}`, { method, body, signal })).json();
 }
 
 /** The data of each server-sent event of a response, until its end mark. */

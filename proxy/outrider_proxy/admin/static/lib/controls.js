@@ -2,7 +2,8 @@
 
 import { colourOf, toneOf } from "./format.js";
 import { Icon } from "./icons.js";
-import { html, useLayoutEffect, usePage, useRef, useState } from "./view.js";
+import { useRequest } from "./request.js";
+import { html, useEffect, useLayoutEffect, usePage, useRef, useState } from "./view.js";
 
 export const State = ({ state, children }) =>
   html`<span class="state ${toneOf(state)}">${children ?? state}</span>`;
@@ -26,33 +27,63 @@ export const Section = ({ id, title, note, tools, children }) =>
     ${children}
   </section>`;
 
-/** A button that calls the API and says how it went. With `confirm`, it takes a second press. */
-export function Action({ run, done, confirm, label, children }) {
-  const { refresh, setToast } = usePage();
-  const [phase, setPhase] = useState("idle");
-  async function press() {
-    if (phase === "busy") return;
-    if (confirm && phase === "idle") return setPhase("asking");
-    setPhase("busy");
-    try {
-      await run();
-      setToast({ text: done });
-    } catch (error) {
-      setToast({ text: error.message, isError: true });
-    }
-    await refresh();
-    setPhase("idle");
-  }
-  // Not `disabled`, which would drop the keyboard's focus.
-  return html`<button
-    class=${phase === "asking" ? "danger" : ""}
-    aria-disabled=${phase === "busy"}
-    aria-label=${phase === "asking" ? null : label}
-    onClick=${press}
-    onBlur=${() => phase === "asking" && setPhase("idle")}
+/** Not `disabled` while it is busy, which would drop the keyboard's focus. */
+export const Button = ({ busy, onClick, children, ...rest }) =>
+  html`<button
+    ...${rest}
+    aria-disabled=${Boolean(busy)}
+    onClick=${(event) => (busy ? event.preventDefault() : onClick?.(event))}
   >
-    ${phase === "asking" ? confirm : children}
+    ${children}
   </button>`;
+
+/**
+ * A button that calls the API, and says `done` or `failed`. With `confirm`, it first asks that
+ * question, over `warning`. That may be a function, which can ask the proxy.
+ */
+export function Action({ run, done, failed, confirm, warning, label, kind, children }) {
+  const { ask, refresh, setToast } = usePage();
+  const request = useRequest();
+  const shown = useRef(null);
+  // The error no longer holds once the button offers something else.
+  useEffect(() => void setToast((toast) => (toast === shown.current ? null : toast)), [failed]);
+
+  async function work() {
+    if (confirm) {
+      const text = typeof warning === "function" ? await warning() : warning;
+      if (text !== false && !(await ask({ title: confirm, text, verb: children }))) return;
+    }
+    const value = await run();
+    setToast({ text: typeof done === "function" ? done(value) : done });
+    await refresh();
+  }
+  async function press() {
+    const { error } = await request.run(work, failed ?? "That was not done.");
+    if (error) setToast((shown.current = { text: error.message, isError: true, error }));
+  }
+  return html`<${Button} type="button" class=${kind} busy=${request.busy} aria-label=${label} onClick=${press}>
+    ${children}
+  <//>`;
+}
+
+/** What `ask` shows. Cancel has the focus, so that no stray key confirms. */
+export function Question({ title, text, verb, answer }) {
+  const element = useModal();
+  return html`<dialog
+    ref=${element}
+    class="question"
+    role="alertdialog"
+    aria-labelledby="question-title"
+    aria-describedby="question-text"
+    onCancel=${() => answer(false)}
+  >
+    <h2 id="question-title">${title}</h2>
+    <div id="question-text" class="soft">${typeof text === "string" ? html`<p><${Prose} text=${text} /></p>` : text}</div>
+    <div class="buttons">
+      <button autofocus onClick=${() => answer(false)}>Cancel</button>
+      <button class="danger" onClick=${() => answer(true)}>${verb}</button>
+    </div>
+  </dialog>`;
 }
 
 export function Toast() {
@@ -86,14 +117,19 @@ export function Copyable({ text, label }) {
 }
 
 /** The browser's own modal: it keeps the focus inside, closes on Escape, and gives the focus back. */
-export function Dialog({ title, kind = "", children }) {
-  const { close, lost } = usePage();
+function useModal() {
   const element = useRef(null);
   useLayoutEffect(() => {
     const dialog = element.current;
     dialog.showModal();
     return () => dialog.close();
   }, []);
+  return element;
+}
+
+export function Dialog({ title, kind = "", children }) {
+  const { close, lost } = usePage();
+  const element = useModal();
   return html`<dialog
     ref=${element}
     class=${kind}
