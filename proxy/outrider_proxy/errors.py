@@ -12,12 +12,15 @@ class ApiError(OutriderError):
         *,
         param: str | None = None,
         retry_after: int | None = None,
+        should_retry: bool = True,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
         self.param = param
         self.retry_after = retry_after
+        # False tells SDKs to show the error at once, and not to wait for `retry_after`.
+        self.should_retry = should_retry
 
 
 def invalid(message: str, param: str | None = None) -> ApiError:

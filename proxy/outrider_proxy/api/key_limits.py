@@ -109,4 +109,5 @@ def _over(key: ApiKey, code: str, what: str, option: str, wait: int) -> ApiError
         f"The key {key.name} is at its limit of {what}, or have the admin raise the limit with "
         f"`outrider key set {key.name} {option} N`."
     )
-    return ApiError(429, code, message, retry_after=wait)
+    # For a day's quota Anthropic's SDK would sleep for hours, and show nothing.
+    return ApiError(429, code, message, retry_after=wait, should_retry=code != "insufficient_quota")

@@ -5,6 +5,7 @@ from outrider_proxy.api.images.client import decode_images
 from outrider_proxy.api.openai.messages import Json
 from outrider_proxy.api.openai.requests import MOST_CHOICES, Chat, Completion, Losses
 from outrider_proxy.errors import invalid
+from outrider_proxy.fleet.abilities import takes_token_ids, unenforced_fields
 from outrider_proxy.fleet.models import Model
 from outrider_proxy.http.middleware import Trace
 from outrider_proxy.http.warnings import (
@@ -23,8 +24,7 @@ _ANY_CONTEXT = 2**17
 async def engine_bodies(asked: Chat | Completion, model: Model, trace: Trace) -> list[Json]:
     """Leaves a warning in the trace for whatever an engine will not obey."""
     has_ids = _has_token_prompt(asked)
-    # An attached server is taken to read images unless it says otherwise, and judges ids itself.
-    if has_ids and model.header and model.header.projector and not model.settings.is_attached:
+    if has_ids and not takes_token_ids(model):
         message = f"{model.name} has a projector, so its engine takes no token ids. Send text."
         raise invalid(message, "prompt")
     # Token ids mean something only to models with this one's vocabulary.
@@ -36,8 +36,7 @@ async def engine_bodies(asked: Chat | Completion, model: Model, trace: Trace) ->
     warn(trace, IGNORED, losses.fields)
     warn(trace, RELAXED_TOOLS, losses.in_tools)
     warn(trace, RELAXED_FORMAT, losses.in_format)
-    if model.settings.attached_names:
-        warn(trace, RELAXED_ATTACHED, bodies[0].keys() & {"thinking_budget_tokens"})
+    warn(trace, RELAXED_ATTACHED, unenforced_fields(model) & bodies[0].keys())
     for body in bodies:
         # Newer engines no longer take -1 for the whole context.
         for name in ("repeat_last_n", "dry_penalty_last_n"):

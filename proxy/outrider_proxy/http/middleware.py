@@ -130,9 +130,8 @@ def _error_response(error: ApiError, request: web.Request) -> web.Response:
     response = json_response(error_body(error, request), error.status)
     if error.retry_after is not None:
         response.headers["Retry-After"] = str(error.retry_after)
-        if error.code == "insufficient_quota":
-            # Anthropic's SDK would sleep for hours, and show nothing.
-            response.headers["X-Should-Retry"] = "false"
+    if not error.should_retry:
+        response.headers["X-Should-Retry"] = "false"
     return response
 
 

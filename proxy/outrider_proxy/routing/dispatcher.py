@@ -14,11 +14,11 @@ from outrider_proxy.fleet.replicas import Replica
 from outrider_proxy.fleet.snapshot import Demand, KeepAlive, Use
 from outrider_proxy.routing.caller import caller
 from outrider_proxy.routing.idle_times import IdleTimes
-from outrider_proxy.routing.needs import Needs
 from outrider_proxy.routing.queue import Queue, Waiter
 from outrider_proxy.routing.replica_load import Forecast, ReplicaLoad, Slot
 from outrider_proxy.routing.replica_pool import ReplicaPool, with_free_slots
 from outrider_proxy.routing.request_stats import NO_WORK, Work
+from outrider_proxy.routing.requirements import Requirements
 
 # How long a replica that answered "busy" is left alone: another proxy holds its slots.
 _BUSY_SECONDS = 0.05
@@ -61,7 +61,7 @@ class Dispatcher:
         *,
         is_retry: bool = False,
         may_hold_out: bool = True,
-        needs: Needs | None = None,
+        requirements: Requirements | None = None,
     ) -> Slot:
         """Wait for a slot, which the caller must `release`. `since` is when the wait began."""
         if self._is_removed(model):
@@ -71,13 +71,13 @@ class Dispatcher:
         if is_retry and now - since > self.limits.seconds:
             raise self._timed_out(model)
         queue = self._queues.get(model)
-        if queue is None and (loads := self._pool.candidates(model, needs)):
+        if queue is None and (loads := self._pool.candidates(model, requirements)):
             best = min([load.forecast(work, now) for load in loads], key=_cost)
             if best.load.free_slots:
                 return self._take(work, best, now)
         granted, own = asyncio.get_running_loop().create_future(), caller()
         waiter = Waiter(granted, work, since, own.key, own.terms.priority, is_retry, may_hold_out)
-        waiter.needs = needs
+        waiter.requirements = requirements
         if is_retry:
             # Its time to hold out does not begin anew each time that a replica answers "busy".
             waiter.declined_at = since
@@ -174,7 +174,7 @@ class Dispatcher:
     def _shed_the_last(self, model: str, queue: Queue, now: float) -> None:
         """Shorten a full queue: serve its last request on any free replica, or refuse it."""
         last = queue.waiters[-1]
-        free = with_free_slots(self._pool.candidates(model, last.needs))
+        free = with_free_slots(self._pool.candidates(model, last.requirements))
         if free and not last.granted.done():
             best = min((load.forecast(last.work, now) for load in free), key=_cost)
             queue.serve(last, self._take(last.work, best, now), now)
@@ -185,14 +185,15 @@ class Dispatcher:
     def _fail_the_unmet(self, model: str, queue: Queue) -> None:
         """Ends the requests that none of the model's working replicas can serve."""
         for waiter in queue.waiters if self._pool.serves(model) else ():
-            needs, is_overdue = waiter.needs, time.time() - waiter.since > _UNMET_SECONDS
+            requirements = waiter.requirements
+            is_overdue = time.time() - waiter.since > _UNMET_SECONDS
             if (
-                needs
-                and needs.error
+                requirements
+                and requirements.error
                 and is_overdue
-                and not needs.may_be_met(self.replicas_of(model))
+                and not requirements.may_be_met(self.replicas_of(model))
             ):
-                waiter.fail(needs.error)
+                waiter.fail(requirements.error)
 
     def _is_removed(self, model: str) -> bool:
         return self._catalog is not None and model not in self._catalog.models
@@ -216,7 +217,8 @@ class Dispatcher:
         booked: dict[ReplicaLoad, float] = {}
         loads = self._pool.candidates(model)
         for waiter in queue.waiters[:_MOST_CONSIDERED] if loads else ():
-            able = self._pool.candidates(model, waiter.needs) if waiter.needs else loads
+            requirements = waiter.requirements
+            able = self._pool.candidates(model, requirements) if requirements else loads
             if waiter.granted.done() or not able:
                 continue
             # A request holds out for a better replica for at most half of its timeout.

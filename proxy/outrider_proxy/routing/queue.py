@@ -7,9 +7,9 @@ import time
 from dataclasses import dataclass, field
 
 from outrider_proxy.errors import ApiError
-from outrider_proxy.routing.needs import Needs
 from outrider_proxy.routing.replica_load import Slot
 from outrider_proxy.routing.request_stats import Work
+from outrider_proxy.routing.requirements import Requirements
 
 # Each step of priority is a head start of this long, so no request waits for ever.
 _HEAD_START_SECONDS = 10
@@ -27,7 +27,7 @@ class Waiter:
     # Whether it may let a free slot go by for the sake of a better one, and when it first did.
     may_hold_out: bool
     # For a request that only some replicas can serve.
-    needs: Needs | None = None
+    requirements: Requirements | None = None
     declined_at: float | None = None
     rank: float = -math.inf
     # Among equal priorities, each key has one request in each round.

@@ -5,9 +5,9 @@ import math
 from outrider_proxy.cluster.cluster import Cluster
 from outrider_proxy.fleet.replicas import Replica
 from outrider_proxy.health.degradation import Fitness, fitness, lost_card
-from outrider_proxy.routing.needs import Needs
 from outrider_proxy.routing.replica_load import ReplicaLoad, speed_of
 from outrider_proxy.routing.request_stats import RequestStats
+from outrider_proxy.routing.requirements import Requirements
 
 # A stream that moves has its prompt read again, so it leaves a slow replica only for this gain.
 _WORTH_MOVING = 1.5
@@ -36,11 +36,11 @@ class ReplicaPool:
     def in_flight(self) -> dict[str, int]:
         return {key: len(load.held) for key, load in self._loads.items()}
 
-    def candidates(self, model: str, needs: Needs | None = None) -> list[ReplicaLoad]:
+    def candidates(self, model: str, requirements: Requirements | None = None) -> list[ReplicaLoad]:
         """The replicas that a request may choose from; none, unless one has a free slot."""
         loads = self._serving.get(model, [])
-        if needs:
-            loads = [each for each in loads if needs.are_met_by(each.replica)]
+        if requirements:
+            loads = [each for each in loads if requirements.are_met_by(each.replica)]
         if not (free := with_free_slots(loads)):
             return []
         for load in loads:

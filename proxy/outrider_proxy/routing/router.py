@@ -17,13 +17,13 @@ from outrider_proxy.routing.caller import caller
 from outrider_proxy.routing.dispatcher import Dispatcher
 from outrider_proxy.routing.grammar.screening import has_grammar
 from outrider_proxy.routing.job import Job, RefusedError, Sink
-from outrider_proxy.routing.needs import Needs
 from outrider_proxy.routing.offload import off_loop, off_loop_if_large
 from outrider_proxy.routing.poison_requests import STALLS, WEIGHTS, FailureScore, PoisonRequests
 from outrider_proxy.routing.prompt_length import fit_to_context, may_be_too_long
 from outrider_proxy.routing.replica_load import Slot
 from outrider_proxy.routing.request_checks import screen
 from outrider_proxy.routing.request_stats import Work, work_of
+from outrider_proxy.routing.requirements import Requirements
 from outrider_proxy.routing.transcript import Transcript
 from outrider_proxy.store.event_log import EventLog
 
@@ -93,7 +93,7 @@ class _Attempts:
         self._sink = sink
         self._transcript = Transcript(self._job)
         self._failure_score = FailureScore()
-        self._needs: Needs | None = None
+        self._requirements: Requirements | None = None
         self._attempts = 0
         self._without_progress = 0
         self._furthest = 0
@@ -144,7 +144,7 @@ class _Attempts:
                 self._waiting_since,
                 is_retry=self._has_queued,
                 may_hold_out=not self._attempts,
-                needs=self._needs,
+                requirements=self._requirements,
             )
             call, self._has_queued = Call(), True
             try:
@@ -217,32 +217,36 @@ class _Attempts:
         has_attempts = self._attempts < _MOST_ATTEMPTS // 2 and self._without_progress < 2
         if call.last or not (is_safe and has_attempts and self._can_go_on):
             return False
-        if not self._is_served_elsewhere(slot, self._needs_now()):
+        if not self._is_served_elsewhere(slot, self._requirements_now()):
             return False
         call.abort(code, why)
         return True
 
-    def _needs_now(self, **changes: Any) -> Needs:
+    def _requirements_now(self, **changes: Any) -> Requirements:
         unfinished = self._transcript.unfinished if self._is_committed else ()
-        return dataclasses.replace(self._needs or Needs(), unfinished=unfinished, **changes)
+        return dataclasses.replace(
+            self._requirements or Requirements(), unfinished=unfinished, **changes
+        )
 
-    def _is_served_elsewhere(self, slot: Slot, needs: Needs) -> bool:
+    def _is_served_elsewhere(self, slot: Slot, requirements: Requirements) -> bool:
         replicas = self._router.dispatcher.replicas_of(self._job.model)
-        return any(r.id != slot.replica.id and r.is_ready and needs.are_met_by(r) for r in replicas)
+        return any(
+            r.id != slot.replica.id and r.is_ready and requirements.are_met_by(r) for r in replicas
+        )
 
     def _may_suit_another(self, slot: Slot, error: pb.Error) -> bool:
         """Whether a request that an attached server has refused goes on to another replica."""
         is_too_long = error.code == "context_length_exceeded"
         if not slot.replica.spec.attached or not (is_too_long or error.code == "unsupported"):
             return False
-        needs = self._needs_now(error=RefusedError(error))
-        needs = dataclasses.replace(
-            needs,
-            refused_by=(*needs.refused_by, slot.replica.id),
-            least_context=slot.replica.context + 1 if is_too_long else needs.least_context,
+        requirements = self._requirements_now(error=RefusedError(error))
+        requirements = dataclasses.replace(
+            requirements,
+            refused_by=(*requirements.refused_by, slot.replica.id),
+            least_context=slot.replica.context + 1 if is_too_long else requirements.least_context,
         )
-        self._needs = needs
-        return self._is_served_elsewhere(slot, needs)
+        self._requirements = requirements
+        return self._is_served_elsewhere(slot, requirements)
 
     def _after_failure(self, slot: Slot, error: pb.Error) -> pb.End | None:
         """Raises if the request is over, and gives its end if nothing is left to generate."""
@@ -264,7 +268,7 @@ class _Attempts:
             raise ApiError(error.status, error.code, f"{error.message} {cannot} Send it again.")
         if self._is_committed:
             cannot = "No other replica can continue the answer. Send the request again."
-            self._needs = self._needs_now(
+            self._requirements = self._requirements_now(
                 error=ApiError(502, "resume_failed", f"{error.message} {cannot}")
             )
         self._engine_fell = error.code in WEIGHTS

@@ -159,7 +159,8 @@ class HealthChecker:
     def _apply_results(self) -> None:
         server, prober = self._server, self._prober
         self._schedule.note_speed(prober.latest_speed / (prober.best_speed or 1), prober.probed_at)
-        server.pays_for_streaming, server.watchdog.timing = prober.pays_for_streaming, prober.timing
+        server.is_slowed_by_streaming = prober.is_slowed_by_streaming
+        server.watchdog.timing = prober.timing
         server.progress.has_slept = server.has_repeated = False
 
     async def _until_busy(self) -> None:

@@ -54,7 +54,7 @@ class Prober:
         self.quickest_seconds = float("inf")
         # Whether sending each token slows the engine: it takes all cores, or this agent carries
         # its traffic to remote parts.
-        self.pays_for_streaming = bool(spec.layout.parts)
+        self.is_slowed_by_streaming = bool(spec.layout.parts)
         self._spec = spec
         self._engine = engine
         self._inventory = inventory
@@ -158,10 +158,12 @@ class Prober:
         if self._usual_output != pb.OUTPUT_RECITED:
             self._usual_output = timing.output
         self.timing = dataclasses.replace(self.timing, tokens_per_second=timing.tokens_per_second)
-        self.pays_for_streaming |= result.engine_cpu_percent > _ALL_CORES_PERCENT * usable_cpus()
+        self.is_slowed_by_streaming |= (
+            result.engine_cpu_percent > _ALL_CORES_PERCENT * usable_cpus()
+        )
         if (url := self._spec.attached.url) and self._inventory.attached[url].reading.is_local:
             # Its process is not known, so the whole host's load stands for it.
-            self.pays_for_streaming = result.host_cpu_percent > _ALL_CORES_PERCENT
+            self.is_slowed_by_streaming = result.host_cpu_percent > _ALL_CORES_PERCENT
         result.number = self._count
         self._publish(
             pb.ReplicaStatus(

@@ -73,7 +73,7 @@ class Server:
         # An answer has repeated one token. The health checker clears this with a probe.
         self.has_repeated = False
         # The health checker sets this if each event that the agent sends slows the engine.
-        self.pays_for_streaming = False
+        self.is_slowed_by_streaming = False
         self._slots = slots
         self._was_killed = was_killed
         self._failures = UnexplainedFailures(self.progress, slots)
@@ -184,4 +184,4 @@ class Server:
         """The seconds for which tokens may gather. It is 0 unless several would."""
         seconds = _MERGED_PERIOD_SECONDS if begin.merged else _PERIOD_SECONDS
         would_gather = seconds * self.watchdog.timing.speed > 2
-        return seconds if self.pays_for_streaming and would_gather else 0
+        return seconds if self.is_slowed_by_streaming and would_gather else 0

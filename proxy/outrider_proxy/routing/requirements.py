@@ -8,7 +8,7 @@ from outrider_proxy.fleet.replicas import Replica
 
 
 @dataclass(frozen=True)
-class Needs:
+class Requirements:
     # The unfinished answer that it must continue: see `AttachedStatus.continues`.
     unfinished: Collection[str] = ()
     # The ids of the replicas that have refused it.
@@ -22,5 +22,5 @@ class Needs:
         return has_room and replica.id not in self.refused_by and replica.continues(self.unfinished)
 
     def may_be_met(self, replicas: Iterable[Replica]) -> bool:
-        """Whether one of them meets the needs, or is starting and may."""
+        """Whether one of them meets the requirements, or is starting and may."""
         return any(r.wanted and (not r.is_ready or self.are_met_by(r)) for r in replicas)
