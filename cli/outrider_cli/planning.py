@@ -17,6 +17,7 @@ from outrider_protos.convert import to_struct
 from outrider_protos.errors import OutriderError
 from outrider_protos.ollama_names import in_registry
 from outrider_proxy.catalog import engine_settings
+from outrider_proxy.catalog.field_errors import converted
 from outrider_proxy.catalog.validation import check_typed
 from outrider_proxy.fleet.fleet_file import read_fleet
 from outrider_proxy.fleet.header import ModelHeader
@@ -28,11 +29,9 @@ _LARGEST_FILE = 64 * 1024 * 1024
 
 def settings_of(given: dict[str, Any]) -> ModelSettings:
     try:
-        settings = msgspec.convert({k: v for k, v in given.items() if v is not None}, ModelSettings)
-    except msgspec.ValidationError as error:
-        problem, _, field = str(error).removesuffix("`").partition(" - at `$.")
-        name = "SOURCE" if field == "source" else f"--{field.replace('_', '-')}"
-        raise click.BadParameter(f"{problem}.", param_hint=name) from error
+        settings = converted({k: v for k, v in given.items() if v is not None}, ModelSettings)
+    except OutriderError as error:
+        raise click.UsageError(str(error)) from error
     if settings.kv_type[0] in "qi" and not settings.flash_attention:
         raise click.UsageError("A quantised --kv-type needs flash attention.")
     return engine_settings.checked(settings)

@@ -167,8 +167,14 @@ def import_(proxy: "AdminClient", store: str, host: str | None, as_json: bool) -
 @options.admin
 def rm(proxy: "AdminClient", name: str) -> None:
     """Remove a model. Requests in flight finish, and `outrider disk prune` deletes its files."""
+    keys = proxy.call("GET", "keys")["keys"]
     proxy.call("DELETE", "models", name)
     click.echo(f"Removed {printable(name)}.")
+    for key in keys:
+        if name in (models := set(key.get("resolved_models", {}).values())):
+            left = "keeps its other models" if models - {name, None} else "can call no model now"
+            remedy = f"To change that: outrider key set {key['name']} --model NAME"
+            click.echo(f"The key {key['name']} was limited to it, and {left}. {remedy}", err=True)
 
 
 @model.command()

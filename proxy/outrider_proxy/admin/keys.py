@@ -4,7 +4,6 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 from aiohttp import web
 from msgspec import Struct, structs
 
@@ -13,6 +12,7 @@ from outrider_proxy.auth.credentials import Credentials
 from outrider_proxy.auth.secret_files import SecretFiles
 from outrider_proxy.auth.usage import UsageCounter
 from outrider_proxy.catalog.catalog import Catalog
+from outrider_proxy.catalog.field_errors import converted
 from outrider_proxy.errors import invalid
 from outrider_proxy.http.access import Access
 from outrider_proxy.http.body import read_json
@@ -50,6 +50,7 @@ class KeyRoutes:
         used = self.usage.totals()
         keys = [
             _describe(key, used[key.id], self.usage.tokens_today(key.id))
+            | {"resolved_models": self._resolved(key.terms)}
             for key in self.credentials.api_keys()
         ]
         return json_response({"keys": keys})
@@ -87,26 +88,31 @@ class KeyRoutes:
         self.events.record("secret_rotated", f"the {secret.replace('-', ' ')} was replaced")
         return json_response({"secret": files.contents()[secret]})
 
+    def _resolved(self, terms: Terms) -> dict[str, str | None]:
+        """The model that each of a key's names or aliases stands for now, if any."""
+        found = {name: self.catalog.find(name) for name in terms.models or ()}
+        return {name: model.name if model else None for name, model in found.items()}
+
     def _terms(self, before: Terms, changes: dict[str, Any], *, read_only: bool) -> Terms:
         """Apply changes to a key's terms. A null lifts a limit; an unknown field is refused."""
         if unknown := [each[:80] for each in changes if each not in Terms.__struct_fields__]:
             known = ", ".join(Terms.__struct_fields__)
             raise invalid(f"A key has no field {unknown[0]!r}. Its terms are {known}.", unknown[0])
         given = {k: v for k, v in (structs.asdict(before) | changes).items() if v is not None}
-        try:
-            terms = msgspec.convert(given, Terms)
-        except msgspec.ValidationError as error:
-            raise invalid(f"{error}. See `outrider key add --help`.") from error
+        terms = converted(given, Terms)
         if read_only and terms != Terms():
             raise invalid(
-                "A read-only key calls no models. Leave out its models, limits and expiry."
+                "A read-only key calls no models. Leave out its models, limits and expiry.",
+                "read_only",
             )
         if terms.manage and terms.models:
             raise invalid(
                 "A key that manages models could replace those that it may not use. Give it "
-                "--manage or --model, not both: --no-manage and --all-models undo them."
+                "--manage or --model, not both: --no-manage and --all-models undo them.",
+                "manage",
             )
-        for name in changes.get("models") or ():
+        # A model that has been removed since stops no other change.
+        for name in set(terms.models or ()) - set(before.models or ()):
             self.catalog.get(name)
         return terms
 

@@ -2,13 +2,14 @@
 
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from aiohttp import web
 from msgspec import structs
 
 from outrider_proxy.admin.available_models import available_routes
+from outrider_proxy.admin.model_preview import PreviewRoutes
 from outrider_proxy.admin.proxies import ProxyStatus
 from outrider_proxy.admin.recent_requests import RecentRequests
 from outrider_proxy.admin.static_files import static_routes
@@ -51,6 +52,7 @@ class AdminRoutes:
             web.post("/admin/api/models/{name:[^/]+}/update", self._update_model),
             web.post("/admin/api/models/{name:[^/]+}/release", self._release_model),
             *available_routes(self.catalog),
+            *PreviewRoutes(self.catalog, self.scheduler).routes(),
             web.delete("/admin/api/hosts/{name}", self._remove_host),
             web.post("/admin/api/hosts/{name}/{verb:drain|undrain}", self._drain),
             web.delete("/admin/api/quarantines/{id}", self._lift),
@@ -64,6 +66,8 @@ class AdminRoutes:
         status = describe_fleet(
             fleet, scheduler.waits, events, recent_requests, now, of_store, self.catalog.models
         )
+        for model in cast("list[dict[str, Any]]", status["models"]):
+            model["declared_in"] = self.catalog.declared_in(model["name"])
         return json_response(status | self.proxies.describe())
 
     async def _plan(self, request: web.Request) -> web.Response:
@@ -93,10 +97,12 @@ class AdminRoutes:
         name = given.pop("name", None)
         if not isinstance(name, str):
             raise invalid("A model needs a `name`.", "name")
+        self.catalog.refuse_mistyped_host(given)
         return self._model(await self.catalog.add(name, parse_settings(given)), 201)
 
     async def _change_model(self, request: web.Request) -> web.Response:
         changes = await read_json(request, dict[str, Any])
+        self.catalog.refuse_mistyped_host(changes)
         return self._model(await self.catalog.change(request.match_info["name"], changes))
 
     async def _update_model(self, request: web.Request) -> web.Response:

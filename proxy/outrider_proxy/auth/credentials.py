@@ -121,14 +121,13 @@ class Credentials:
     ) -> str:
         """Return the new key. Only its hash is kept."""
         if not re.fullmatch(r"\w[\w.@-]{0,63}", name):
-            raise ApiError(
-                400, "invalid_name", "Name a key with up to 64 letters, digits and . _ @ -"
-            )
+            message = "Name a key with up to 64 letters, digits and . _ @ -"
+            raise ApiError(400, "invalid_name", message, param="name")
 
         def check_name() -> None:
             if any(each.name == name for each in self.api_keys()):
                 message = f"A key named {name} exists. Remove it, or choose another name."
-                raise ApiError(409, "key_exists", message)
+                raise ApiError(409, "key_exists", message, param="name")
 
         key = "sk-otr-" + secrets.token_hex(24)
         row = ApiKey(name, key[:11], time.time(), read_only, terms or Terms())

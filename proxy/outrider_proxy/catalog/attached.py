@@ -45,20 +45,26 @@ def check_attached(model: Model) -> None:
     if any("://" in name or not name.strip() for name in settings.attached_names):
         raise invalid(
             "Give the name of a server's model, as in `outrider model ls --available`. Only an "
-            "agent's --attach names a URL."
+            "agent's --attach names a URL.",
+            "attached" if settings.attached else "source",
         )
     if settings.attached_names and pooling_of(model) == "rank":
-        raise invalid("Attached servers are not used for reranking. Give the model's files.")
+        raise invalid(
+            "Attached servers are not used for reranking. Give the model's files.", "pooling"
+        )
     if not settings.is_attached:
         if settings.attached and pooling_of(model):
             raise invalid(
                 "Nothing shows that an attached server has the weights of these files, and vectors "
-                "of different weights must not mix. Serve the two under different names."
+                "of different weights must not mix. Serve the two under different names.",
+                "attached",
             )
         return
     for field in msgspec.structs.fields(settings):
         if field.name in _OWN_ONLY and getattr(settings, field.name) != field.default:
-            raise invalid(f"An attached server takes no `{field.name}`. Set that on the server.")
+            raise invalid(
+                f"An attached server takes no `{field.name}`. Set that on the server.", field.name
+            )
     if settings.pooling not in (None, "mean"):
         raise invalid("An attached server chooses its own pooling. `mean` marks any.", "pooling")
     if any(":" in pin for pin in settings.on):

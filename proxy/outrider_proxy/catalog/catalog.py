@@ -5,6 +5,7 @@ import contextlib
 import shlex
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
 
 import structlog
 from msgspec import structs
@@ -17,7 +18,13 @@ from outrider_proxy.catalog.inspector import Inspector
 from outrider_proxy.catalog.lookup import ModelLookup
 from outrider_proxy.catalog.recipes import preset_of
 from outrider_proxy.catalog.references import check_references, check_variant
-from outrider_proxy.catalog.validation import check, check_typed, parse_settings, unknown_hosts
+from outrider_proxy.catalog.validation import (
+    check,
+    check_typed,
+    parse_settings,
+    refuse_mistyped,
+    unknown_hosts,
+)
 from outrider_proxy.cluster.cluster import Cluster
 from outrider_proxy.errors import ApiError
 from outrider_proxy.fleet.models import Manifest, Model, ModelSettings, ModelSpec, digest_of
@@ -57,12 +64,7 @@ class Catalog(ModelLookup):
         if up_source:
             spec = structs.replace(spec, up_projector=settings.projector)
         self._check(spec, is_new=True)
-        if self._cluster.sessions:
-            try:
-                spec = await self.resolved(spec, host)
-            except ApiError as error:
-                message = f"{error}{await self.inspector.suggestion(settings.source)}"
-                raise ApiError(error.status, error.code, message, param="source") from error
+        spec = await self.inspected(spec, host)
         async with self._editing:
             self._check(spec, is_new=True)
             self.check_typed(spec)
@@ -71,23 +73,13 @@ class Catalog(ModelLookup):
     async def change(
         self, name: str, changes: Mapping[str, object], *, up_source: str | None = None
     ) -> Model:
-        def apply(spec: ModelSpec) -> ModelSpec:
-            settings = parse_settings(structs.asdict(spec.settings) | dict(changes))
-            # Asking for "auto" again is asking for the context to be chosen again.
-            if "context" in changes and self._state.model(spec).chosen_context:
-                spec = structs.replace(spec, context_reset_at=time.time())
-            if "replicas" in changes:
-                spec = structs.replace(spec, suspended_replicas=0)
-            if up_source and "projector" in changes:
-                spec = structs.replace(spec, up_projector=settings.projector)
-            return structs.replace(spec, settings=settings, up_source=up_source or spec.up_source)
-
+        apply = partial(self._applied, changes, up_source)
         spec = self._undeclared(name)
         check_variant(apply(spec).settings)
         if apply(spec).settings.sources != spec.settings.sources:
             return await self.update(name, apply, changes)
         async with self._editing:
-            spec = self._spec(name)
+            spec = self.spec(name)
             self.check_typed(changed := apply(spec), changes)
             if changed != spec:
                 return await self._save(changed, "model_changed", "has new settings")
@@ -105,9 +97,9 @@ class Catalog(ModelLookup):
         """Pin the model to what its source holds now."""
         if "source" not in typed:
             name = self.get(name).served_by
-        fresh = await self.resolved(edit(self._spec(name)))
+        fresh = await self.resolved(edit(self.spec(name)))
         async with self._editing:
-            spec = edit(self._spec(name))
+            spec = edit(self.spec(name))
             if spec.settings.sources != fresh.settings.sources:
                 message = f"{spec.name} was given another source meanwhile, and keeps that one."
                 raise ApiError(409, "store_conflict", f"{message} See `outrider model ls`.")
@@ -145,7 +137,7 @@ class Catalog(ModelLookup):
     async def unload(self, name: str) -> None:
         """Stop the model's replicas. A request loads one again, and `resume` all that it kept."""
         async with self._editing:
-            spec = self._spec(self.get(name).served_by)
+            spec = self.spec(self.get(name).served_by)
             kept = spec.settings.replicas or spec.suspended_replicas
             if spec.settings.is_attached and not spec.settings.replicas:
                 message = f"{spec.name} is on attached servers. Only they can unload it."
@@ -158,7 +150,7 @@ class Catalog(ModelLookup):
     async def resume(self, name: str) -> None:
         """Restore the `replicas` that `unload` suspended."""
         async with self._editing:
-            spec = self._spec(self.get(name).served_by)
+            spec = self.spec(self.get(name).served_by)
             if kept := spec.suspended_replicas:
                 settings = structs.replace(spec.settings, replicas=kept)
                 spec = structs.replace(spec, settings=settings, suspended_replicas=0)
@@ -197,7 +189,7 @@ class Catalog(ModelLookup):
                 # Another proxy may have stored the same source meanwhile.
                 known = specs.get(name)
                 is_known = known is not None and known.settings.sources == settings.sources
-                spec = self._spec(name) if is_known or name not in fresh else fresh[name]
+                spec = self.spec(name) if is_known or name not in fresh else fresh[name]
                 if spec.settings.context != settings.context:
                     spec = structs.replace(spec, context_reset_at=time.time())
                 spec = structs.replace(
@@ -258,12 +250,51 @@ class Catalog(ModelLookup):
         spec = structs.replace(spec, manifest=manifest, header=header, preset=preset_of(*found))
         return structs.replace(spec, files_id=_files_id(manifest), context_reset_at=time.time())
 
-    def _spec(self, name: str) -> ModelSpec:
+    async def inspected(self, spec: ModelSpec, host: str | None = None) -> ModelSpec:
+        """As `resolved`, but a refusal suggests a source, and with no host nothing is read."""
+        if not self._cluster.sessions:
+            return spec
+        try:
+            return await self.resolved(spec, host)
+        except ApiError as error:
+            message = f"{error}{await self.inspector.suggestion(spec.settings.source)}"
+            raise ApiError(error.status, error.code, message, param="source") from error
+
+    def spec(self, name: str) -> ModelSpec:
         return self._state.model_specs.rows[self.get(name).name]
+
+    def with_changes(self, name: str, changes: Mapping[str, object]) -> ModelSpec:
+        """The spec that `change` would store, but for the files of a new source."""
+        return self._applied(changes, None, self._undeclared(name))
+
+    def tried(self, spec: ModelSpec, typed: Collection[str], *, is_new: bool) -> Model:
+        """The model that a spec would be, if it passes the checks of saving."""
+        self._check(spec, is_new=is_new)
+        self.check_typed(spec, typed)
+        return self._state.model(spec)
+
+    def refuse_mistyped_host(self, typed: Mapping[str, object]) -> None:
+        """For commands and the page. A file is read before its hosts join, so it is only warned."""
+        refuse_mistyped(
+            parse_settings({"source": "-", "on": typed.get("on")}).on, self._cluster.hosts
+        )
+
+    def _applied(
+        self, changes: Mapping[str, object], up_source: str | None, spec: ModelSpec
+    ) -> ModelSpec:
+        settings = parse_settings(structs.asdict(spec.settings) | dict(changes))
+        # Asking for "auto" again is asking for the context to be chosen again.
+        if "context" in changes and self._state.model(spec).chosen_context:
+            spec = structs.replace(spec, context_reset_at=time.time())
+        if "replicas" in changes:
+            spec = structs.replace(spec, suspended_replicas=0)
+        if up_source and "projector" in changes:
+            spec = structs.replace(spec, up_projector=settings.projector)
+        return structs.replace(spec, settings=settings, up_source=up_source or spec.up_source)
 
     def _undeclared(self, name: str) -> ModelSpec:
         """Return the spec of a model that belongs to no configuration file."""
-        spec = self._spec(name)
+        spec = self.spec(name)
         if places := self.declared_in(spec.name):
             raise ApiError(
                 409,

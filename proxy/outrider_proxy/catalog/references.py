@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
+from outrider_proxy.catalog.field_errors import option_of
 from outrider_proxy.catalog.lookup import ModelLookup, plain_name
 from outrider_proxy.errors import ApiError, invalid
 from outrider_proxy.fleet.models import Model, ModelSettings, ModelSpec
@@ -9,13 +10,11 @@ from outrider_proxy.fleet.variants import engine_settings
 from outrider_proxy.placement.sizing import pooling_of
 
 _NAMES_SHOWN = 10
-# The options that are not named as their settings are.
-_OPTIONS = {"engine_args": "--engine-arg", "adapters": "--adapter"}
 
 
 def check_variant(settings: ModelSettings) -> None:
     if settings.base is not None and (refused := engine_settings(settings)):
-        options = ", ".join(_OPTIONS.get(name, f"--{name.replace('_', '-')}") for name in refused)
+        options = ", ".join(map(option_of, refused))
         raise invalid(
             f"A variant runs on the engines of {settings.base[:80]}, so it cannot have {options}. "
             "Set that on the base, or add the base's source as a model of its own.",

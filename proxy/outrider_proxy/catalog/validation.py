@@ -6,10 +6,11 @@ import json
 import re
 from collections.abc import Collection, Iterable, Mapping
 
-import msgspec
+from msgspec import structs
 
 from outrider_proxy.catalog import engine_settings
 from outrider_proxy.catalog.attached import check_attached
+from outrider_proxy.catalog.field_errors import converted
 from outrider_proxy.catalog.lookup import LONGEST_NAME
 from outrider_proxy.errors import ApiError, invalid
 from outrider_proxy.estimate.buffers import ubatch_of
@@ -22,39 +23,48 @@ from outrider_proxy.placement.sizing import check_model, pooling_of
 
 
 def parse_settings(given: Mapping[str, object]) -> ModelSettings:
-    """Read settings from JSON. A null restores a setting's default."""
+    """Read settings from JSON. A null restores a default; "defaults.top_p" sets that one alone."""
     present = {name: value for name, value in given.items() if value is not None}
-    try:
-        if isinstance(context := present.get("context"), str):
+    if single := [name for name in given if name.startswith("defaults.")]:
+        before = parse_settings({"source": "-", "defaults": given.get("defaults")}).defaults
+        after = {name.removeprefix("defaults."): present.pop(name, None) for name in single}
+        present["defaults"] = structs.asdict(before) | after
+    if isinstance(context := present.get("context"), str):
+        try:
             present["context"] = parse_tokens(context)
-        if isinstance(arguments := present.get("engine_args"), str):
-            present["engine_args"] = [arguments]
-        settings = msgspec.convert(present, ModelSettings)
-    except ValueError as error:
-        raise invalid(f"{str(error).rstrip('.')}. See `outrider model add --help`.") from error
-    return engine_settings.checked(settings)
+        except ValueError as error:
+            raise invalid(str(error), "context") from error
+    if isinstance(arguments := present.get("engine_args"), str):
+        present["engine_args"] = [arguments]
+    return engine_settings.checked(converted(present, ModelSettings))
 
 
 def check(model: Model, others: Iterable[ModelSpec]) -> None:
     """Refuses a model that cannot be stored beside the others."""
     taken = {name for other in others for name in (other.name, *other.settings.aliases)}
-    for name in (model.name, *model.settings.aliases):
+    for index, name in enumerate((model.name, *model.settings.aliases)):
+        field = "aliases" if index else "name"
         if not name.isprintable() or name.strip(". ") == "" or len(name) > LONGEST_NAME:
-            raise invalid(f"{name[:80]!r} cannot name a model. Use printable characters.")
+            raise invalid(f"{name[:80]!r} cannot name a model. Use printable characters.", field)
         if name != without_secrets(name):
-            raise invalid("A name is public, so it cannot be a URL with credentials or a query.")
+            raise invalid(
+                "A name is public, so it cannot be a URL with credentials or a query.", field
+            )
         if name in taken:
             raise ApiError(
                 409,
                 "model_exists",
                 f"{name} already names a model. Choose another name, or change that model "
                 "with `outrider model set`.",
+                param=field,
             )
     settings = model.settings
     if settings.max_replicas is not None and settings.max_replicas < max(1, settings.replicas):
-        raise invalid("--max-replicas must be at least 1, and at least --replicas.")
+        raise invalid("--max-replicas must be at least 1, and at least --replicas.", "max_replicas")
     if settings.kv_type[0] in "qi" and not settings.flash_attention:
-        raise invalid("A quantised --kv-type needs flash attention. Drop one of the options.")
+        raise invalid(
+            "A quantised --kv-type needs flash attention. Drop one of the options.", "kv_type"
+        )
     if pooling_of(model) and ubatch_of(settings.engine_args):
         message = "A model that embeds or reranks has one batch of its whole --context."
         raise invalid(f"{message} Give that in place of -b and -ub.", "engine_args")
@@ -62,7 +72,7 @@ def check(model: Model, others: Iterable[ModelSpec]) -> None:
     try:
         check_model(model)
     except ValueError as error:
-        raise ApiError(422, "bad_source", f"{error} Use another file.") from error
+        raise ApiError(422, "bad_source", f"{error} Use another file.", param="source") from error
 
 
 def check_typed(model: Model, typed: Collection[str], hosts: Mapping[str, Host]) -> None:
@@ -139,6 +149,27 @@ def unknown_hosts(pins: Iterable[str], hosts: Collection[str]) -> list[str]:
                 f"--on names {name[:80]!r}, and no host of that name has joined. {remedy}"
             )
     return warnings
+
+
+def refuse_mistyped(pins: Iterable[str], hosts: Collection[str]) -> None:
+    """Refuses a near miss of a host's name. Beside gpu1, gpu2 is taken for a host to come."""
+    by_lower = {host.lower(): host for host in hosts}
+    for name in (pin.partition(":")[0] for pin in pins):
+        typed = name[:80].lower()
+        near = difflib.get_close_matches(typed, by_lower, n=1, cutoff=0.75)
+        if name in hosts or not near:
+            continue
+        if typed == near[0] or _series(typed) != _series(near[0]):
+            raise invalid(
+                f"No host is named {name[:80]!r}. Did you mean {by_lower[near[0]]}? If it is a new "
+                "host, start its agent first.",
+                "on",
+            )
+
+
+def _series(host: str) -> str:
+    """What the names of numbered or lettered hosts share."""
+    return re.sub(r"[-_]?\d+|[-_][a-z]$", "", host)
 
 
 def _check_gpu(pin: str, hosts: Mapping[str, Host]) -> None:
