@@ -15,6 +15,7 @@ from outrider_proxy.auth.credentials import Credentials
 from outrider_proxy.auth.sessions import CODE_SECONDS, SESSION_SECONDS, SignIn
 from outrider_proxy.catalog.attached import refuse_plan
 from outrider_proxy.catalog.catalog import Catalog
+from outrider_proxy.control.off_loop import work_out
 from outrider_proxy.control.scheduler import Scheduler
 from outrider_proxy.errors import ApiError, invalid
 from outrider_proxy.http.access import SIGN_IN_CODES, SIGN_IN_SESSIONS
@@ -92,7 +93,7 @@ class PageRoutes:
             message = f"No host has read the source of {model.name} yet. See `outrider status`."
             raise ApiError(409, "not_inspected", message)
         fleet = without_replicas(self.scheduler.fleet(), model.name)
-        return json_response(plan(model, fleet, time.time()))
+        return json_response(await work_out(plan, model, fleet, time.time()))
 
     async def _load(self, request: web.Request) -> web.Response:
         model = self.catalog.get(request.match_info["name"])

@@ -18,6 +18,7 @@ from outrider_proxy.catalog.attached import refuse_plan
 from outrider_proxy.catalog.catalog import Catalog
 from outrider_proxy.catalog.config_files import Declarations
 from outrider_proxy.catalog.validation import parse_settings
+from outrider_proxy.control.off_loop import work_out
 from outrider_proxy.control.operator_actions import OperatorActions
 from outrider_proxy.control.scheduler import Scheduler
 from outrider_proxy.errors import ApiError, invalid
@@ -88,7 +89,7 @@ class AdminRoutes:
                 # What has been measured is kept under the id of its files.
                 if known.settings.source == model.settings.source and _same_weights(known, model):
                     model = structs.replace(model, files_id=known.files_id)
-            return json_response(plan(model, self.scheduler.fleet(), time.time()))
+            return json_response(await work_out(plan, model, self.scheduler.fleet(), time.time()))
         except ValueError as error:
             raise ApiError(422, "bad_source", f"{error} Use another file.") from error
 

@@ -12,13 +12,15 @@ from outrider_proxy.catalog.catalog import Catalog
 from outrider_proxy.cluster.cluster import Cluster
 from outrider_proxy.cluster.orders import Orders
 from outrider_proxy.cluster.reports import ReportHandler
+from outrider_proxy.control.off_loop import decide
 from outrider_proxy.fleet.models import Model
 from outrider_proxy.fleet.snapshot import Fleet
 from outrider_proxy.ha.role import PeerStatus
 from outrider_proxy.routing.dispatcher import Dispatcher
-from outrider_proxy.scheduling.actions import Start, Stop, Wait
+from outrider_proxy.scheduling.actions import Action, Start, Stop, Wait
 from outrider_proxy.scheduling.reconcile import reconcile
 from outrider_proxy.scheduling.shared_hosts import is_waiting_for_an_owner
+from outrider_proxy.scheduling.staleness import still_valid
 from outrider_proxy.store.event_log import EventLog
 
 _TICK_SECONDS = 1.0
@@ -44,6 +46,7 @@ class Scheduler:
     ) -> None:
         # Why each model that lacks a replica does.
         self.waits: dict[str, Wait] = {}
+        # How many rounds have ended whose `waits` hold.
         self.rounds = 0
         self._cluster = cluster
         self._reports = reports
@@ -83,17 +86,17 @@ class Scheduler:
                 self._woken.clear()
                 began = time.monotonic()
                 try:
-                    self._round()
+                    await self._round()
                 except Exception:
                     # Replicas that are running must go on serving.
                     log.exception("a scheduling round failed")
-                # However many changes come, requests keep most of the event loop.
-                await asyncio.sleep(4 * (time.monotonic() - began))
+                # However many changes come, requests keep most of the interpreter.
+                await asyncio.sleep(2 * (time.monotonic() - began))
         finally:
             for task in self._lookups.values():
                 task.cancel()
 
-    def _round(self) -> None:
+    async def _round(self) -> None:
         self._look_up_sources()
         role = self._cluster.role
         if not role.is_leading:
@@ -102,18 +105,29 @@ class Scheduler:
         missing = any(host.state == "lost" for host in self._cluster.hosts.values())
         if missing and time.time() - self._reports.awake_since < _REJOIN_SECONDS:
             return
+        epoch, then = role.epoch, self.fleet()
+        decided = await decide(reconcile, then, self._cluster.policy, time.time())
+        if not role.is_leading or role.epoch != epoch:
+            self._woken.set()
+            return
+        # Nothing below awaits, so this snapshot stays true.
         fleet = self.fleet()
+        valid = still_valid(decided, then, fleet)
+        if len(valid) < len(decided):
+            self._woken.set()
+        self._act(valid)
         waits = [Wait(name, why, hopeless=True) for name, why in self._unresolved(fleet).items()]
-        for action in reconcile(fleet, self._cluster.policy, time.time()):
+        self._note_waits(waits + _waits(valid), {each.model for each in _waits(decided)})
+
+    def _act(self, actions: list[Action]) -> None:
+        role = self._cluster.role
+        for action in actions:
             match action:
                 case Start() if role.may_unload or not action.replaces:
                     self._orders.start(action)
                 case Stop() if role.may_unload:
                     self._orders.stop(action)
-                case Wait():
-                    waits.append(action)
         self._dispatcher.refresh()
-        self._note_waits(waits)
 
     def _follow(self, leader: PeerStatus) -> None:
         """Take over the leader's evacuations, and its reasons for models that wait."""
@@ -126,8 +140,10 @@ class Scheduler:
                 self._dispatcher.refuse(wait.model, wait.reason)
         self.rounds += 1
 
-    def _note_waits(self, waits: list[Wait]) -> None:
-        earlier, self.waits = self.waits, {}
+    def _note_waits(self, waits: list[Wait], waiting: set[str]) -> None:
+        """A model that is `waiting`, but for a reason that went stale, keeps its earlier one."""
+        stale, earlier = waiting - {each.model for each in waits}, self.waits
+        self.waits = {name: wait for name, wait in earlier.items() if name in stale}
         for wait in waits:
             name = wait.model
             if wait.hopeless and self._is_looking(self._catalog.models[name]):
@@ -139,7 +155,8 @@ class Scheduler:
                     message = f"{name} cannot be placed. {wait.reason}"
                     is_due = is_waiting_for_an_owner(self._catalog.models[name], self.fleet())
                     self._events.record("model_unplaced", message, model=name, trouble=not is_due)
-        self.rounds += 1
+        if not stale:
+            self.rounds += 1
 
     def _is_looking(self, model: Model) -> bool:
         """Whether a host has yet to give its first answer about the model's path."""
@@ -189,3 +206,7 @@ class Scheduler:
             self._unreadable.pop(model.settings.source, None)
         except OutriderError as error:
             self._unreadable[model.settings.source] = str(error)
+
+
+def _waits(actions: list[Action]) -> list[Wait]:
+    return [each for each in actions if isinstance(each, Wait)]

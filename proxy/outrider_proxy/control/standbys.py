@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 import structlog
 
+from outrider_proxy.control.off_loop import work_out
 from outrider_proxy.fleet.snapshot import Fleet
 from outrider_proxy.link.session import Session
 from outrider_proxy.scheduling.staging import Standby, choose_standbys, files_to_stage
@@ -22,7 +23,7 @@ async def keep_standbys(snapshot: Callable[[], Fleet], sessions: Mapping[str, Se
         began = time.monotonic()
         try:
             fleet = snapshot()
-            standbys = choose_standbys(fleet, standbys, time.time())
+            standbys = await work_out(choose_standbys, fleet, standbys, time.time())
             files = files_to_stage(fleet, standbys)
             for host, session in sessions.items():
                 session.stage = tuple(files.get(host, ()))

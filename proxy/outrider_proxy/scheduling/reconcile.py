@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 _REASONS_SHOWN = 4
 _DEGRADED_PER_ROUND = 4
-# A round blocks the streams, so after this many starts a model's further replicas wait.
+# A long round delays the next, so after this many starts a model's further replicas wait.
 _STARTS_PER_ROUND = 8
 # A replica that was stopped in order to start elsewhere is owed that start for this long.
 _RESTART_SECONDS = 60
