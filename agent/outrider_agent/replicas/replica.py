@@ -94,6 +94,7 @@ class Replica:
             status.MergeFrom(self._engine.logged_status())
         status.active = self._server.active if self._server else 0
         status.stalled = self._is_stalled
+        status.silent = self._server is not None and self._server.watchdog.silent
         process = self._engine and self._engine.process
         if process and not process.exited.is_set():
             status.pid = process.pid
@@ -248,7 +249,7 @@ class Replica:
         if self._server:
             await wait_for_event(self._server.idle, DRAIN_SECONDS)
         # A stall is waited out, since a frozen engine may have wedged its card.
-        while self._is_stalled:
+        while self._is_stalled or (self._server and self._server.watchdog.silent):
             await asyncio.sleep(0.1)
 
     async def _hand_over(self) -> None:

@@ -481,6 +481,7 @@ class ReplicaStatus(_message.Message):
     CHECKSUMS_FIELD_NUMBER: _builtins.int
     MEASURED_MIB_FIELD_NUMBER: _builtins.int
     STALLED_FIELD_NUMBER: _builtins.int
+    SILENT_FIELD_NUMBER: _builtins.int
     PROBE_FIELD_NUMBER: _builtins.int
     RUNTIME_FIELD_NUMBER: _builtins.int
     ALLOCATED_MIB_FIELD_NUMBER: _builtins.int
@@ -503,6 +504,11 @@ class ReplicaStatus(_message.Message):
     """The engine has been silent for longer than its work explains. This is only
     a suspicion: it ends with the next token, or in FAILURE_KIND_FROZEN. While it
     is loading or being checked, it has shown no sign of life for some seconds.
+    """
+    silent: _builtins.bool
+    """Its tokens have stopped for far longer than is usual. It takes no requests,
+    and streams that are cheap to move should. This comes before `stalled`, and
+    is no alarm.
     """
     runtime: _builtins.str
     """The GPU runtime's libraries that the engine has loaded, with their versions."""
@@ -547,6 +553,7 @@ class ReplicaStatus(_message.Message):
         checksums: _abc.Iterable[_builtins.str] | None = ...,
         measured_mib: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         stalled: _builtins.bool = ...,
+        silent: _builtins.bool = ...,
         probe: Global___Probe | None = ...,
         runtime: _builtins.str = ...,
         allocated_mib: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
@@ -556,7 +563,7 @@ class ReplicaStatus(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "_prompt_tokens_per_second", b"_prompt_tokens_per_second", "_tokens_per_second", b"_tokens_per_second", "attached", b"attached", "failure", b"failure", "pid", b"pid", "probe", b"probe", "prompt_tokens_per_second", b"prompt_tokens_per_second", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "_prompt_tokens_per_second", b"_prompt_tokens_per_second", "_tokens_per_second", b"_tokens_per_second", "active", b"active", "allocated_mib", b"allocated_mib", "attached", b"attached", "checksums", b"checksums", "cpu_steps", b"cpu_steps", "done_bytes", b"done_bytes", "failure", b"failure", "id", b"id", "measured_mib", b"measured_mib", "pid", b"pid", "probe", b"probe", "prompt_tokens_per_second", b"prompt_tokens_per_second", "runtime", b"runtime", "stalled", b"stalled", "state", b"state", "tokens_per_second", b"tokens_per_second", "total_bytes", b"total_bytes", "without_flash_attention", b"without_flash_attention"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "_prompt_tokens_per_second", b"_prompt_tokens_per_second", "_tokens_per_second", b"_tokens_per_second", "active", b"active", "allocated_mib", b"allocated_mib", "attached", b"attached", "checksums", b"checksums", "cpu_steps", b"cpu_steps", "done_bytes", b"done_bytes", "failure", b"failure", "id", b"id", "measured_mib", b"measured_mib", "pid", b"pid", "probe", b"probe", "prompt_tokens_per_second", b"prompt_tokens_per_second", "runtime", b"runtime", "silent", b"silent", "stalled", b"stalled", "state", b"state", "tokens_per_second", b"tokens_per_second", "total_bytes", b"total_bytes", "without_flash_attention", b"without_flash_attention"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pid: _TypeAlias = _typing.Literal["pid"]  # noqa: Y015
     _WhichOneofArgType__pid: _TypeAlias = _typing.Literal["_pid", b"_pid"]  # noqa: Y015

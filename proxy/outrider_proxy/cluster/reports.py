@@ -189,4 +189,5 @@ class ReportHandler:
 
 
 def _routing_state(replica: Replica) -> tuple[object, ...]:
-    return replica.status.state, replica.status.stalled, replica.wanted, bool(replica.degraded)
+    status = replica.status
+    return status.state, status.silent, status.stalled, replica.wanted, bool(replica.degraded)

@@ -200,6 +200,7 @@ class ReplicaStatus(Struct, frozen=True):
     checksums: tuple[str, ...] = ()
     measured_mib: dict[str, int] = {}
     stalled: bool = False
+    silent: bool = False
     probe: Probe | None = None
     runtime: str = ""
     allocated_mib: dict[str, int] = {}

@@ -8,7 +8,8 @@ from outrider_proxy.errors import ApiError
 # What each kind of fall says against a request that was in the engine. The engine may have frozen
 # before the request came; and a kill comes from outside, even if for lack of memory.
 WEIGHTS = {"engine_lost": 1.0, "engine_frozen": 0.7, "engine_stalled": 0.7, "engine_killed": 0.5}
-STALLS = ("engine_frozen", "engine_stalled")
+WEIGHTS["engine_silent"] = WEIGHTS["engine_stalled"]
+STALLS = ("engine_frozen", "engine_stalled", "engine_silent")
 # Two crashes, three freezes or four kills at one point of the answer. Progress halves the sum.
 _LIMIT = 1.8
 _MOST_FALLS = 6

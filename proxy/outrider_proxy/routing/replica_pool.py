@@ -5,6 +5,7 @@ import math
 from outrider_proxy.cluster.cluster import Cluster
 from outrider_proxy.fleet.replicas import Replica
 from outrider_proxy.health.degradation import Fitness, fitness, lost_card
+from outrider_proxy.routing.early_moves import move_cheap_streams
 from outrider_proxy.routing.replica_load import ReplicaLoad, speed_of
 from outrider_proxy.routing.request_stats import RequestStats
 from outrider_proxy.routing.requirements import Requirements
@@ -70,6 +71,8 @@ class ReplicaPool:
                 load.follow(replica, relay)
                 load.is_unhealthy, self._loads[replica.id] = fit == Fitness.UNHEALTHY, load
                 self._serving.setdefault(model, []).append(load)
+        for loads in self._serving.values():
+            loads[:] = [each for each in loads if not each.replica.status.silent] or loads
         for key, load in self._loads.items():
             if load.held and key in replicas:
                 self._evacuate(replicas[key], load)
@@ -88,6 +91,9 @@ class ReplicaPool:
             code, room = "engine_stalled", math.inf if others else 0
         elif replica.status.failure:
             # The agent ends these requests itself, and only its error counts a crash against one.
+            return
+        elif replica.status.silent:
+            move_cheap_streams(load, others)
             return
         elif replica.evacuating or host.leaving or lost_card(host, replica.spec.layout):
             code, room = "moved", sum(each.free_slots for each in others if not each.is_unhealthy)

@@ -211,6 +211,9 @@ class _Attempts:
         """Gives up a suspect replica, if the request stands to lose nothing by that."""
         if self._may_stall and code in STALLS:
             return False
+        # Only a stream moves on a guess, and only once. Any other answer would begin anew.
+        if code == "engine_silent" and (self._attempts or not self._sink.is_live):
+            return False
         is_safe = code not in WEIGHTS or self._failure_score.can_afford(
             code, self._transcript.tokens
         )

@@ -79,7 +79,7 @@ class HealthChecker:
             woke_idle = server.progress.has_slept and not server.active
             if self._is_wanted.is_set():
                 await self._check_before_use()
-            elif server.watchdog.stalled:
+            elif server.watchdog.is_suspect:
                 # Its requests may have been moved away, and without work it cannot clear itself.
                 if not server.active:
                     await self._probe()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator
 
@@ -9,7 +10,7 @@ from outrider_agent.engines.adapter import EngineAdapter, EngineError
 from outrider_agent.replicas.failure import ReplicaError
 from outrider_agent.replicas.health.probe import SENTENCE_TOKENS, TOKENS, Timing, probe
 from outrider_agent.replicas.health.watchdog import Watchdog, Work
-from outrider_protos.runtime import race
+from outrider_protos.runtime import race, wait_for_event
 from outrider_protos.v1.replica_pb2 import FAILURE_KIND_FROZEN
 
 _TICK_SECONDS, _IDLE_TICK_SECONDS = 0.1, 1.0
@@ -62,41 +63,53 @@ class ProgressMonitor:
             return await probe(self._engine, on_token=note_token, tokens=tokens)
 
     async def run(self, on_change: Callable[[], None]) -> None:
-        """Calls `on_change` when a stall begins or ends, and raises when the engine has frozen."""
+        """Calls `on_change` when a suspicion changes, and raises when the engine has frozen."""
         await race(self._watch_silence(on_change), self._poll_progress())
 
     async def _watch_silence(self, on_change: Callable[[], None]) -> None:
-        watchdog, was_stalled = self._watchdog, False
+        watchdog, before = self._watchdog, (False, False)
         while True:
-            await self._tick()
+            is_on_time = await self._tick()
             now = time.monotonic()
+            # An agent that was held up itself may have tokens yet to read.
+            if is_on_time:
+                watchdog.check_rhythm(now)
             if watchdog.is_frozen(now):
                 silence = f"The engine made no progress for {watchdog.silence(now):.0f} s."
                 raise ReplicaError(FAILURE_KIND_FROZEN, silence)
-            if watchdog.stalled != was_stalled:
-                was_stalled = watchdog.stalled
-                self.was_stalled_by_requests = was_stalled and self._has_requests()
+            if (watchdog.silent, watchdog.stalled) != before:
+                if watchdog.is_suspect != any(before):
+                    self.was_stalled_by_requests = watchdog.is_suspect and self._has_requests()
+                before = watchdog.silent, watchdog.stalled
                 on_change()
 
-    async def _tick(self) -> None:
+    async def _tick(self) -> bool:
+        """Waits a moment, and returns whether that took no longer than it should."""
         # The wall clock, because the monotonic one stands still while the host is suspended.
-        began, is_busy = time.time(), self._watchdog.has_work or self._watchdog.stalled
-        await asyncio.sleep(_TICK_SECONDS if is_busy else _IDLE_TICK_SECONDS)
-        if abs(time.time() - began) > _JUMP_SECONDS + (0 if is_busy else _IDLE_TICK_SECONDS):
+        began, is_busy = time.time(), self._has_work.is_set() or self._watchdog.is_suspect
+        if is_busy:
+            await asyncio.sleep(_TICK_SECONDS)
+        else:
+            await wait_for_event(self._has_work, _IDLE_TICK_SECONDS)
+        took = abs(time.time() - began)
+        if took > _JUMP_SECONDS + (0 if is_busy else _IDLE_TICK_SECONDS):
             self._watchdog.forgive(time.monotonic())
             self.has_slept = True
+        return took < 2 * _TICK_SECONDS
 
     async def _poll_progress(self) -> None:
         """Asks a silent engine whether it works: it may hold back the text of a tool call."""
-        before = None
+        watchdog, before = self._watchdog, None
         while await self._has_work.wait():
-            await asyncio.sleep(2 * _TICK_SECONDS)
-            if not self._watchdog.has_work:
+            await asyncio.sleep(_TICK_SECONDS)
+            if not watchdog.has_work:
                 self._has_work.clear()
-            if self._watchdog.silence(time.monotonic()) < _POLL_AFTER_SECONDS:
+            # Two answers must be in before held-back text could pass for a lost rhythm.
+            usual = _TICK_SECONDS + watchdog.token_gap if watchdog.generating else math.inf
+            if watchdog.silence(time.monotonic()) < min(usual, _POLL_AFTER_SECONDS):
                 before = None
             elif self._has_requests():
                 mark = await self._engine.progress_mark()
                 if before and mark and mark != before:
-                    self._watchdog.progress(time.monotonic())
+                    watchdog.progress(time.monotonic())
                 before = mark

@@ -16,6 +16,9 @@ class SharedWatchdog(Watchdog):
         super().__init__(timing, _WHOLE_PROMPT, frozen_seconds)
         self._was_answering = False
 
+    def check_rhythm(self, now: float) -> None:
+        """Its tokens have none: they stop for other clients' prompts."""
+
     def is_frozen(self, now: float) -> bool:
         if not self.stalled:
             self._was_answering = any(each.generated for each in self._work)

@@ -91,7 +91,7 @@ class Server:
         self._line = {each: at for each, at in self._line.items() if now - at < _PLACE_SECONDS}
         ahead = list(self._line).index(proxy) if proxy in self._line else len(self._line)
         has_room = self.active + ahead < self._slots
-        if has_room and not (self.is_closed or self.watchdog.stalled):
+        if has_room and not (self.is_closed or self.watchdog.is_suspect):
             self._line.pop(proxy, None)
             return True
         self._line[proxy] = now
