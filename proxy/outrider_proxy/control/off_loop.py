@@ -68,4 +68,4 @@ async def work_out(compute: Callable[[*Arguments], T], *arguments: *Arguments) -
 async def _in_thread(
     worker: ThreadPoolExecutor, compute: Callable[[*Arguments], T], *arguments: *Arguments
 ) -> T:
-    return await asyncio.wrap_future(worker.submit(_yielding.run, compute, *arguments))
+    return await asyncio.wrap_future(worker.submit(lambda: _yielding.run(compute, *arguments)))
