@@ -26,7 +26,7 @@ test: .venv/.dev
 test-long: .venv/.dev
 	$(BIN)/pytest -m long --numprocesses 3 --dist loadfile $(ARGS)
 
-# Checks this machine's GPU, and ends with a report: docs/gpu-check.md
+# Checks this machine's GPU, and ends with a report: docs/troubleshooting.md
 test-gpu: .venv/.run
 	@$(INSTALL) --editable '.[test-gpu]'
 	@$(BIN)/pytest tests/gpu --verbose --tb=short $(ARGS)

@@ -1,4 +1,13 @@
-"""Prints the tables in docs/memory.md: python -m bench.memory_table"""
+"""The memory estimate beside llama-fit-params and published logs: python -m bench.memory_table
+
+The models are hollow: real headers over a sparse body, which llama.cpp sizes as it would the real
+files. The differences that are expected:
+
+- b9222 loads the prediction block of qwen3.6-27b-mtp, which the default engine skips.
+- On the CPU, b9222 counts its compute buffer twice, so half of its figure is taken.
+- A CPU makes no f16 copy of a quantised cache, which the estimate allows for CUDA.
+- The gpt-oss log counts the token embedding, and the Qwen3.6 log's tensor types are unknown.
+"""
 
 import tempfile
 

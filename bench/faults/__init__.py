@@ -1,1 +1,1 @@
-"""Faults under real engines and default settings. docs/faults.md has the figures."""
+"""Faults under real engines and default settings. docs/performance.md has the figures."""

@@ -128,7 +128,7 @@ def test_embeddings_agree_with_ollamas(cluster, ollama, path, body):
 
 
 def test_accents_are_dropped_as_the_model_expects_though_ollama_keeps_them(cluster, ollama):
-    """The known difference, which docs/from-ollama.md warns of."""
+    """The known difference, which docs/migrating.md warns of."""
     body = {"model": "minilm", "input": ["café", "cafe"]}
     assert np.dot(*cluster.http("/api/embed", body).json["embeddings"]) > 0.999
     assert np.dot(*ollama.post("/api/embed", body)[1]["embeddings"]) < 0.5

@@ -112,5 +112,5 @@ async def _end(holder: asyncio.subprocess.Process) -> None:
 def _impossible(cause: str) -> OutriderError:
     return OutriderError(
         f"This host cannot close an RPC server to its other users ({cause}), so it takes no part "
-        "in the pool. Allow the agent user and network namespaces: see docs/pooling.md."
+        "in the pool. Allow the agent user and network namespaces: see docs/hosts.md."
     )

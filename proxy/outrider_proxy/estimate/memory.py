@@ -1,7 +1,12 @@
 """The memory that llama.cpp will take for a model, layer by layer, from its header alone.
 
 All sizes are in bytes. The GPU runtime's allowance and the safety margin are placement's to add.
-docs/memory.md has the formulas, and how close they come.
+docs/placement.md says how close it comes. A split may take less, since llama.cpp does without a
+pipeline's copies when they do not fit.
+
+These follow llama.cpp's source, and have not been measured: the states of RWKV, Kimi Linear,
+MiniMax-01, Nemotron-H and Falcon-H1; window patterns other than those of Gemma 3, Gemma 4 and
+gpt-oss; CUDA's copy of a quantised cache; and projectors for sound or for any resolution.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""The order of preference among options. docs/placement.md has it as a table."""
+"""The order of preference among options. docs/placement.md lists it."""
 
 from collections.abc import Iterable
 

@@ -198,7 +198,7 @@ def test_the_manual_lists_the_flags_that_are_allowed():
 
 
 def test_the_example_for_people_from_llama_swap_is_a_valid_configuration(tmp_path):
-    page = (DOCS / "from-llama-swap.md").read_text()
+    page = (DOCS / "migrating.md").read_text()
     (file := tmp_path / "outrider.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.S)[1])
     result = CliRunner().invoke(outrider, ["up", "--config", str(file), "--check"])
     assert '"--rope-scale 4.0"' in result.stdout, result.output

@@ -1,4 +1,11 @@
-"""The makers' GPU wheels and the cards that each drives. Sources: docs/gpu-engines.md."""
+"""The makers' GPU wheels and the cards that each drives. None has run on a real card yet.
+
+Indexes and architectures are from the makers' READMEs and build workflows. Drivers for machine
+code are from NVIDIA's table of minor version compatibility, except that 550 for cu128 is inferred:
+from CUDA 12.8 llama.cpp compresses its kernels in a way that driver 535 could not load
+(canonical/inference-snaps#255). PTX is taken to need a driver as new as the toolkit; those branch
+numbers were not checked against NVIDIA's release notes.
+"""
 
 import platform
 import re

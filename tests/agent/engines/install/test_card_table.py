@@ -13,8 +13,8 @@ from outrider_agent.engines.install.choice import choose
 from outrider_protos.errors import OutriderError
 from outrider_protos.v1.host_pb2 import Device
 
-PAGE = (Path(__file__).parents[4] / "docs/gpu-engines.md").read_text()
-TABLE = PAGE.partition("## By card")[2].partition("\n## ")[0]
+PAGE = (Path(__file__).parents[4] / "docs/engines.md").read_text()
+TABLE = PAGE.partition("## By card")[2].partition("| Build |")[0]
 ROWS = [
     [cell.strip() for cell in line.split("|")[1:-1]] for line in re.findall(r"^\| .*", TABLE, re.M)
 ][1:]
@@ -34,12 +34,13 @@ def cards_of(architectures, needs):
 
 @pytest.mark.parametrize("row", LINUX, ids=lambda row: row[0])
 def test_the_command_is_the_one_advised_and_gives_what_the_row_says(row, tmp_path, monkeypatch):
-    _, architectures, needs, command, result, _ = row
+    _, architectures, needs, install, result = row
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
     monkeypatch.setenv("ROCM_HOME", str(tmp_path))
     (tmp_path / ".info").mkdir()
     (tmp_path / ".info/version").write_text(needs.removeprefix("ROCm "))
-    backend = command.strip("`").split()[-1]
+    backend = install.strip("`")
+    command = f"`outrider engine install {backend}`"
     for card in cards_of(architectures, needs):
         assert re.search(r"`outrider engine install \w+`", remedy(card))[0] == command
         if result.startswith("A recipe"):
