@@ -117,6 +117,13 @@ placement = group(
         callback=lambda _context, _option, source: source and absolute(source),
         help="A vision model's mmproj file.  [default: the one that comes with the source]",
     ),
+    flag(
+        "--draft",
+        metavar="SOURCE|ngram|mtp|none",
+        callback=lambda _context, _option, source: source and absolute(source),
+        help="Guess tokens ahead: with a small model, from the request's own text, or with the "
+        "model's prediction layers. Logprobs are then refused.  [default: none]",
+    ),
 )
 
 # An agent has options of the first two names, so a model's have variables of their own.

@@ -17,9 +17,11 @@ from outrider_protos.runtime import race
 from outrider_proxy.app.daemon import running_proxy
 from outrider_proxy.app.services import Services
 from outrider_proxy.catalog.validation import parse_settings
+from outrider_proxy.fleet.speculation import kind_of
 from outrider_proxy.fleet.urls import without_secrets
 
 _POLL_SECONDS = 0.1
+_FILES = ("projector", "draft")
 
 
 class OneHost:
@@ -33,6 +35,8 @@ class OneHost:
         self._model_settings = dict(model_settings)
         if projector := model_settings.get("projector"):
             self._model_settings["projector"] = str(local_path(str(projector)) or projector)
+        if kind_of(draft := str(model_settings.get("draft") or "")) == "model":
+            self._model_settings["draft"] = str(local_path(draft) or draft)
         self._lan = setup.given["lan"]
 
     async def run(self, stopping: asyncio.Event) -> None:
@@ -69,8 +73,8 @@ class OneHost:
     def _local_files(self, services: Services) -> tuple[Path, ...]:
         """Return the files that the agent may open: those named now or to an earlier `up`."""
         models = services.catalog.models.values()
-        earlier = [each for model in models for each in (model.up_source, model.up_projector)]
-        named = [*self._sources.values(), self._model_settings.get("projector"), *earlier]
+        earlier = [each for m in models for each in (m.up_source, m.up_projector, m.up_draft)]
+        named = [*self._sources.values(), *map(self._model_settings.get, _FILES), *earlier]
         paths = (Path(each) for each in named if isinstance(each, str))
         return tuple(path for path in paths if path.is_absolute())
 

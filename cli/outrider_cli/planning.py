@@ -57,7 +57,7 @@ def on_file(path: Path, settings: ModelSettings) -> Any:
             "`outrider status --json` writes one."
         ) from error
     model = Model("", settings, header=_header(settings))
-    check_typed(model, ["context"], fleet.hosts)
+    check_typed(model, ["context", "draft"], fleet.hosts)
     try:
         return msgspec.json.decode(msgspec.json.encode(plan(model, fleet, time.time())))
     except ValueError as error:
@@ -72,10 +72,15 @@ def _header(settings: ModelSettings) -> ModelHeader:
 
 
 def _read_header(settings: ModelSettings) -> ModelHeader:
-    given = [settings.source, settings.projector or "", *settings.adapters]
+    given = [
+        settings.source,
+        settings.projector or "",
+        settings.draft_source or "",
+        *settings.adapters,
+    ]
     paths = {each: path for each in given if each and (path := local_path(each))}
     with tempfile.TemporaryDirectory() as store:
         library = ModelLibrary(Path(store), allowed_files=list(paths.values()))
-        source, projector, *adapters = (str(paths.get(each, each)) for each in given)
-        inspection = asyncio.run(library.inspect(source, projector=projector, adapter=adapters))
-        return to_struct(inspection.header, ModelHeader)
+        source, projector, draft, *adapters = (str(paths.get(each, each)) for each in given)
+        asked = library.inspect(source, projector=projector, draft=draft, adapter=adapters)
+        return to_struct(asyncio.run(asked).header, ModelHeader)

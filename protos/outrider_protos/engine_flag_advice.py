@@ -23,7 +23,7 @@ ADVICE = {
         _PLACED
     ),
     "--swa-full -kvu --kv-unified.* -ctxcp --(ctx|swa)-checkpoints --image-m..-tokens": _UNBUDGETED,
-    "-md -hfd -ngld --.*draft.* --spec-.*": "speculative decoding is not an engine argument",
+    "-md -hfd -ngld --.*draft.* --spec-.*": "use --draft",
     "--override-kv": "placement goes by the file's header. A longer context needs only YaRN",
     "-cram --cache-ram --(no-)?cache-(prompt|idle-slots) --slot-save-path -sps "
     "--slot-prompt-similarity --(no-)?slots": "Outrider keeps the prompt caches, one for each key",

@@ -56,6 +56,8 @@ class ProbeRun:
     pieces: Sequence[str] = ()
     # For a model that embeds or reranks: whether its vector or its scores make sense.
     has_valid_numbers: bool | None = None
+    # The most tokens that the engine guesses for one step. The speeds are without any.
+    draft_tokens: int = 0
 
 
 class EngineError(Exception):

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from outrider_agent.engines.llama_cpp import speculation
 from outrider_protos.engine_flags import FLAGS, Flags
 
 _ROPE = {
@@ -62,7 +63,10 @@ _FOR_ADAPTER = ("--spm-infill",)
 # Every engine gets these from `Launch.batch_sizes`.
 IN_PLAN = ("--batch-size", "--ubatch-size")
 
-LLAMA_CPP_PYTHON_LACKS = tuple(f for f in FLAGS if f not in (*_IN_BOTH, *_FOR_ADAPTER, *IN_PLAN))
+LLAMA_CPP_PYTHON_LACKS = (
+    *(flag for flag in FLAGS if flag not in (*_IN_BOTH, *_FOR_ADAPTER, *IN_PLAN)),
+    speculation.OPTION,
+)
 
 
 def for_adapter(arguments: Iterable[str]) -> list[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from outrider_agent.engines import binding_flags, listing
 from outrider_agent.engines.engine import Launch
-from outrider_agent.engines.llama_cpp import tuning
+from outrider_agent.engines.llama_cpp import speculation, tuning
 from outrider_protos.errors import OutriderError
 from outrider_protos.v1.model_pb2 import FILE_ROLE_PROJECTOR
 
@@ -42,6 +42,7 @@ def xllamacpp_argv(python: Path, launch: Launch) -> list[str]:
         **_shared_plan(launch),
         "model.path": str(launch.weights),
         **{name: str(launch.components.get(role, "")) for role, name in _COMPONENTS.items()},
+        **{f"speculative.{each.attribute}": each.value for each in speculation.settings(launch)},
         "mmproj_use_gpu": bool(launch.devices),
         "verbosity": tuning.VERBOSITY,
         "fit_params": launch.is_dry_run,

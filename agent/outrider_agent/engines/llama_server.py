@@ -6,13 +6,12 @@ from pathlib import Path
 
 from outrider_agent.engines import listing
 from outrider_agent.engines.engine import Launch
-from outrider_agent.engines.llama_cpp import tuning
+from outrider_agent.engines.llama_cpp import speculation, tuning
 from outrider_agent.engines.visibility import pinned_names
 from outrider_protos.engine_flags import FLAGS, words_of
 from outrider_protos.errors import OutriderError
 from outrider_protos.v1.model_pb2 import FILE_ROLE_PROJECTOR
 
-_COMPONENT_FLAGS = {FILE_ROLE_PROJECTOR: "--mmproj"}
 _DEVICE = re.compile(r"^ +(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)$", re.MULTILINE)
 _NOT_GPUS = ("BLAS", "CPU", "RPC")
 
@@ -39,7 +38,10 @@ async def lacking_flags(path: Path, environment: Mapping[str, str]) -> tuple[str
     output = await listing.run([str(path), "--help"], environment)
     entries = re.findall(r"(?m)^-[\w-]+(?:, +-[\w-]+)*", output.text)
     known = set(re.split(r"[, ]+", " ".join(entries)))
-    return tuple(flag for flag in FLAGS if flag not in known) if "--ctx-size" in known else ()
+    if "--ctx-size" not in known:
+        return ()
+    no_draft = () if speculation.NEWEST_FLAG in known else (speculation.OPTION,)
+    return (*(flag for flag in FLAGS if flag not in known), *no_draft)
 
 
 def argv(path: Path, launch: Launch) -> list[str]:
@@ -52,7 +54,8 @@ def argv(path: Path, launch: Launch) -> list[str]:
     }
     plan = {
         "--model": launch.weights,
-        **{_COMPONENT_FLAGS[role]: file for role, file in launch.components.items()},
+        "--mmproj": launch.components.get(FILE_ROLE_PROJECTOR),
+        **{each.flag: each.value for each in speculation.settings(launch)},
         "--lora": ",".join(map(_csv_field, launch.adapters)) or None,
         "--override-kv": _longer_context(launch),
         "--chat-template-file": launch.chat_template,

@@ -149,6 +149,7 @@ class LoadedEngine:
                 layout, command.device_names, process.log, self.parts.buffer_names
             )
             verify.check_attention(self._spec.config, layout, process.log)
+            verify.check_draft(self._spec.config, process.log)
             # Measured after the first computation, which allocates too.
             await self.measure()
         await self.parts.verify(process.log)

@@ -75,6 +75,16 @@ def check_attention(config: pb.RunConfig, layout: pb.Layout, log: LoadLog) -> No
         )
 
 
+def check_draft(config: pb.RunConfig, log: LoadLog) -> None:
+    """Refuses an engine that has dropped the draft, which it does with only a line in its log."""
+    if config.draft and log.no_speculation:
+        raise ReplicaError(
+            pb.FAILURE_KIND_OTHER,
+            f"The engine cannot speculate with this model ({log.no_speculation}). Give the model "
+            "another --draft, or `none`.",
+        )
+
+
 def measure(
     layout: pb.Layout,
     pids: Sequence[int],

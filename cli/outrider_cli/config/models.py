@@ -54,6 +54,8 @@ def read_models(table: Node, *, is_used: bool) -> dict[str, ModelSettings]:
 
 def _with_engine_settings(entries: dict[str, Node], settings: ModelSettings) -> ModelSettings:
     adapters = tuple(_source(entries["adapters"], each) for each in settings.adapters)
+    if settings.draft_source:
+        settings = structs.replace(settings, draft=_source(entries["draft"], settings.draft_source))
     try:
         return engine_settings.checked(structs.replace(settings, adapters=adapters))
     except ApiError as error:

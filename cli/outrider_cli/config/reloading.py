@@ -116,7 +116,7 @@ class Reloader:
 
     def _agent_settings(self, given: dict[str, Any], setup: Setup) -> AgentSettings:
         """The agent's settings, with leave to open each file that the configuration names."""
-        named = [(each.source, each.projector, *each.adapters) for each in setup.models.values()]
+        named = [(m.source, m.projector, m.draft, *m.adapters) for m in setup.models.values()]
         sources = [Path(each) for group in named for each in group if each]
         files = (*self.named_files, *(path for path in sources if path.is_absolute()))
         return dataclasses.replace(daemon_options.agent_settings(given), model_files=files)

@@ -71,7 +71,7 @@ class Setup:
             click.echo(f"[models.{_literal(name)}]")
             for field in msgspec.structs.fields(settings):
                 if (value := getattr(settings, field.name)) != field.default:
-                    is_source = value and field.name in ("source", "projector")
+                    is_source = value and field.name in ("source", "projector", "draft")
                     value = without_secrets(value) if is_source else value
                     if field.name == "adapters":
                         value = [without_secrets(each) for each in value]

@@ -371,11 +371,14 @@ class InspectRequest(_message.Message):
     SOURCE_FIELD_NUMBER: _builtins.int
     PROJECTOR_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    DRAFT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Echoed in the reply."""
     source: _builtins.str
     projector: _builtins.str
     """The source of a projector to use in place of the model's own, or "none"."""
+    draft: _builtins.str
+    """The source of a draft model. Since protocol 2."""
     @_builtins.property
     def adapter(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The sources of LoRA adapters to add. "none" drops those that the model has.
@@ -389,10 +392,11 @@ class InspectRequest(_message.Message):
         source: _builtins.str = ...,
         projector: _builtins.str = ...,
         adapter: _abc.Iterable[_builtins.str] | None = ...,
+        draft: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "id", b"id", "projector", b"projector", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "draft", b"draft", "id", b"id", "projector", b"projector", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

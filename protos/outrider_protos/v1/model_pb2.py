@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eoutrider_protos/v1/model.proto\x12\x0boutrider.v1\"\x90\x01\n\x08Manifest\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12%\n\x05\x66iles\x18\x03 \x03(\x0b\x32\x16.outrider.v1.ModelFile\x12\x12\n\nconvert_to\x18\x04 \x01(\t\x12\x11\n\tconverter\x18\x05 \x01(\r\x12\x14\n\x0c\x61rchitecture\x18\x06 \x01(\t\"n\n\tModelFile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08location\x18\x02 \x01(\t\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x0e\n\x06sha256\x18\x04 \x01(\t\x12#\n\x04role\x18\x05 \x01(\x0e\x32\x15.outrider.v1.FileRole\"\xc3\x03\n\x0bModelHeader\x12\x14\n\x0c\x61rchitecture\x18\x01 \x01(\t\x12(\n\x06values\x18\x02 \x03(\x0b\x32\x18.outrider.v1.HeaderValue\x12\x36\n\x07tensors\x18\x03 \x03(\x0b\x32%.outrider.v1.ModelHeader.TensorsEntry\x12\x17\n\x0fvocabulary_size\x18\x04 \x01(\r\x12\x17\n\x0fparameter_count\x18\x05 \x01(\x04\x12\x14\n\x0cquantization\x18\x06 \x01(\t\x12+\n\tprojector\x18\x07 \x01(\x0b\x32\x18.outrider.v1.ModelHeader\x12\x1a\n\rchat_template\x18\x08 \x01(\tH\x00\x88\x01\x01\x12\x19\n\x11tool_use_template\x18\t \x01(\t\x12\x15\n\x08\x66ills_in\x18\x1e \x01(\x08H\x01\x88\x01\x01\x12*\n\x08\x61\x64\x61pters\x18\n \x03(\x0b\x32\x18.outrider.v1.ModelHeader\x1a.\n\x0cTensorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\x10\n\x0e_chat_templateB\x0b\n\t_fills_in\"+\n\x0bHeaderValue\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0f\n\x07numbers\x18\x02 \x03(\x01\"\x84\x01\n\nInspection\x12\'\n\x08manifest\x18\x01 \x01(\x0b\x32\x15.outrider.v1.Manifest\x12(\n\x06header\x18\x02 \x01(\x0b\x32\x18.outrider.v1.ModelHeader\x12#\n\x06recipe\x18< \x01(\x0b\x32\x13.outrider.v1.Recipe\"B\n\x06Recipe\x12\x12\n\nparameters\x18\x01 \x01(\t\x12\x0e\n\x06system\x18\x02 \x01(\t\x12\x14\n\x0cother_layers\x18\x03 \x03(\t\"J\n\tAvailable\x12+\n\x06models\x18\x01 \x03(\x0b\x32\x1b.outrider.v1.AvailableModel\x12\x10\n\x08problems\x18\x02 \x03(\t\"N\n\x0e\x41vailableModel\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\r\n\x05store\x18\x02 \x01(\t\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x0f\n\x07problem\x18\x04 \x01(\t*Q\n\x08\x46ileRole\x12\x15\n\x11\x46ILE_ROLE_WEIGHTS\x10\x00\x12\x17\n\x13\x46ILE_ROLE_PROJECTOR\x10\x01\x12\x15\n\x11\x46ILE_ROLE_ADAPTER\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eoutrider_protos/v1/model.proto\x12\x0boutrider.v1\"\x90\x01\n\x08Manifest\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12%\n\x05\x66iles\x18\x03 \x03(\x0b\x32\x16.outrider.v1.ModelFile\x12\x12\n\nconvert_to\x18\x04 \x01(\t\x12\x11\n\tconverter\x18\x05 \x01(\r\x12\x14\n\x0c\x61rchitecture\x18\x06 \x01(\t\"n\n\tModelFile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08location\x18\x02 \x01(\t\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x0e\n\x06sha256\x18\x04 \x01(\t\x12#\n\x04role\x18\x05 \x01(\x0e\x32\x15.outrider.v1.FileRole\"\xec\x03\n\x0bModelHeader\x12\x14\n\x0c\x61rchitecture\x18\x01 \x01(\t\x12(\n\x06values\x18\x02 \x03(\x0b\x32\x18.outrider.v1.HeaderValue\x12\x36\n\x07tensors\x18\x03 \x03(\x0b\x32%.outrider.v1.ModelHeader.TensorsEntry\x12\x17\n\x0fvocabulary_size\x18\x04 \x01(\r\x12\x17\n\x0fparameter_count\x18\x05 \x01(\x04\x12\x14\n\x0cquantization\x18\x06 \x01(\t\x12+\n\tprojector\x18\x07 \x01(\x0b\x32\x18.outrider.v1.ModelHeader\x12\x1a\n\rchat_template\x18\x08 \x01(\tH\x00\x88\x01\x01\x12\x19\n\x11tool_use_template\x18\t \x01(\t\x12\x15\n\x08\x66ills_in\x18\x1e \x01(\x08H\x01\x88\x01\x01\x12*\n\x08\x61\x64\x61pters\x18\n \x03(\x0b\x32\x18.outrider.v1.ModelHeader\x12\'\n\x05\x64raft\x18\x0b \x01(\x0b\x32\x18.outrider.v1.ModelHeader\x1a.\n\x0cTensorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\x10\n\x0e_chat_templateB\x0b\n\t_fills_in\"+\n\x0bHeaderValue\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0f\n\x07numbers\x18\x02 \x03(\x01\"\x84\x01\n\nInspection\x12\'\n\x08manifest\x18\x01 \x01(\x0b\x32\x15.outrider.v1.Manifest\x12(\n\x06header\x18\x02 \x01(\x0b\x32\x18.outrider.v1.ModelHeader\x12#\n\x06recipe\x18< \x01(\x0b\x32\x13.outrider.v1.Recipe\"B\n\x06Recipe\x12\x12\n\nparameters\x18\x01 \x01(\t\x12\x0e\n\x06system\x18\x02 \x01(\t\x12\x14\n\x0cother_layers\x18\x03 \x03(\t\"J\n\tAvailable\x12+\n\x06models\x18\x01 \x03(\x0b\x32\x1b.outrider.v1.AvailableModel\x12\x10\n\x08problems\x18\x02 \x03(\t\"N\n\x0e\x41vailableModel\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\r\n\x05store\x18\x02 \x01(\t\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x0f\n\x07problem\x18\x04 \x01(\t*f\n\x08\x46ileRole\x12\x15\n\x11\x46ILE_ROLE_WEIGHTS\x10\x00\x12\x17\n\x13\x46ILE_ROLE_PROJECTOR\x10\x01\x12\x15\n\x11\x46ILE_ROLE_ADAPTER\x10\x02\x12\x13\n\x0f\x46ILE_ROLE_DRAFT\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,24 +33,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_MODELHEADER_TENSORSENTRY']._loaded_options = None
   _globals['_MODELHEADER_TENSORSENTRY']._serialized_options = b'8\001'
-  _globals['_FILEROLE']._serialized_start=1164
-  _globals['_FILEROLE']._serialized_end=1245
+  _globals['_FILEROLE']._serialized_start=1205
+  _globals['_FILEROLE']._serialized_end=1307
   _globals['_MANIFEST']._serialized_start=48
   _globals['_MANIFEST']._serialized_end=192
   _globals['_MODELFILE']._serialized_start=194
   _globals['_MODELFILE']._serialized_end=304
   _globals['_MODELHEADER']._serialized_start=307
-  _globals['_MODELHEADER']._serialized_end=758
-  _globals['_MODELHEADER_TENSORSENTRY']._serialized_start=681
-  _globals['_MODELHEADER_TENSORSENTRY']._serialized_end=727
-  _globals['_HEADERVALUE']._serialized_start=760
-  _globals['_HEADERVALUE']._serialized_end=803
-  _globals['_INSPECTION']._serialized_start=806
-  _globals['_INSPECTION']._serialized_end=938
-  _globals['_RECIPE']._serialized_start=940
-  _globals['_RECIPE']._serialized_end=1006
-  _globals['_AVAILABLE']._serialized_start=1008
-  _globals['_AVAILABLE']._serialized_end=1082
-  _globals['_AVAILABLEMODEL']._serialized_start=1084
-  _globals['_AVAILABLEMODEL']._serialized_end=1162
+  _globals['_MODELHEADER']._serialized_end=799
+  _globals['_MODELHEADER_TENSORSENTRY']._serialized_start=722
+  _globals['_MODELHEADER_TENSORSENTRY']._serialized_end=768
+  _globals['_HEADERVALUE']._serialized_start=801
+  _globals['_HEADERVALUE']._serialized_end=844
+  _globals['_INSPECTION']._serialized_start=847
+  _globals['_INSPECTION']._serialized_end=979
+  _globals['_RECIPE']._serialized_start=981
+  _globals['_RECIPE']._serialized_end=1047
+  _globals['_AVAILABLE']._serialized_start=1049
+  _globals['_AVAILABLE']._serialized_end=1123
+  _globals['_AVAILABLEMODEL']._serialized_start=1125
+  _globals['_AVAILABLEMODEL']._serialized_end=1203
 # @@protoc_insertion_point(module_scope)

@@ -31,6 +31,8 @@ class _FileRoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FileRole.Val
     """A vision or audio projector ("mmproj")."""
     FILE_ROLE_ADAPTER: _FileRole.ValueType  # 2
     """A LoRA adapter. A model may have several, and all apply."""
+    FILE_ROLE_DRAFT: _FileRole.ValueType  # 3
+    """A small model that guesses tokens for the weights to verify."""
 
 class FileRole(_FileRole, metaclass=_FileRoleEnumTypeWrapper): ...
 
@@ -40,6 +42,8 @@ FILE_ROLE_PROJECTOR: FileRole.ValueType  # 1
 """A vision or audio projector ("mmproj")."""
 FILE_ROLE_ADAPTER: FileRole.ValueType  # 2
 """A LoRA adapter. A model may have several, and all apply."""
+FILE_ROLE_DRAFT: FileRole.ValueType  # 3
+"""A small model that guesses tokens for the weights to verify."""
 Global___FileRole: _TypeAlias = FileRole  # noqa: Y015
 
 @_typing.final
@@ -167,6 +171,7 @@ class ModelHeader(_message.Message):
     TOOL_USE_TEMPLATE_FIELD_NUMBER: _builtins.int
     FILLS_IN_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    DRAFT_FIELD_NUMBER: _builtins.int
     architecture: _builtins.str
     """"general.architecture"."""
     vocabulary_size: _builtins.int
@@ -202,6 +207,10 @@ class ModelHeader(_message.Message):
     def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelHeader]:
         """The header of each LoRA adapter, in the manifest's order."""
 
+    @_builtins.property
+    def draft(self) -> Global___ModelHeader:
+        """The header of the draft model, if the model has one."""
+
     def __init__(
         self,
         *,
@@ -216,10 +225,11 @@ class ModelHeader(_message.Message):
         tool_use_template: _builtins.str = ...,
         fills_in: _builtins.bool | None = ...,
         adapters: _abc.Iterable[Global___ModelHeader] | None = ...,
+        draft: Global___ModelHeader | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_fills_in", b"_fills_in", "chat_template", b"chat_template", "fills_in", b"fills_in", "projector", b"projector"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_fills_in", b"_fills_in", "chat_template", b"chat_template", "draft", b"draft", "fills_in", b"fills_in", "projector", b"projector"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_fills_in", b"_fills_in", "adapters", b"adapters", "architecture", b"architecture", "chat_template", b"chat_template", "fills_in", b"fills_in", "parameter_count", b"parameter_count", "projector", b"projector", "quantization", b"quantization", "tensors", b"tensors", "tool_use_template", b"tool_use_template", "values", b"values", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_fills_in", b"_fills_in", "adapters", b"adapters", "architecture", b"architecture", "chat_template", b"chat_template", "draft", b"draft", "fills_in", b"fills_in", "parameter_count", b"parameter_count", "projector", b"projector", "quantization", b"quantization", "tensors", b"tensors", "tool_use_template", b"tool_use_template", "values", b"values", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__chat_template: _TypeAlias = _typing.Literal["chat_template"]  # noqa: Y015
     _WhichOneofArgType__chat_template: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template"]  # noqa: Y015

@@ -250,6 +250,8 @@ class RunConfig(_message.Message):
     FLASH_ATTENTION_FIELD_NUMBER: _builtins.int
     POOLING_FIELD_NUMBER: _builtins.int
     UBATCH_FIELD_NUMBER: _builtins.int
+    DRAFT_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     context: _builtins.int
     """Tokens per request."""
     slots: _builtins.int
@@ -264,6 +266,12 @@ class RunConfig(_message.Message):
     """
     ubatch: _builtins.int
     """The most tokens that the engine computes at once. With 0 the agent chooses, up to 512."""
+    draft: _builtins.str
+    """What guesses tokens ahead: "ngram", "mtp", "model" for the manifest's draft
+    model, or empty for nothing. Since protocol 2.
+    """
+    draft_tokens: _builtins.int
+    """The most tokens that are guessed for one step of one request."""
     def __init__(
         self,
         *,
@@ -273,10 +281,12 @@ class RunConfig(_message.Message):
         flash_attention: _builtins.bool = ...,
         pooling: _builtins.str | None = ...,
         ubatch: _builtins.int = ...,
+        draft: _builtins.str = ...,
+        draft_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_pooling", b"_pooling", "pooling", b"pooling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pooling", b"_pooling", "context", b"context", "flash_attention", b"flash_attention", "kv_type", b"kv_type", "pooling", b"pooling", "slots", b"slots", "ubatch", b"ubatch"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pooling", b"_pooling", "context", b"context", "draft", b"draft", "draft_tokens", b"draft_tokens", "flash_attention", b"flash_attention", "kv_type", b"kv_type", "pooling", b"pooling", "slots", b"slots", "ubatch", b"ubatch"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pooling: _TypeAlias = _typing.Literal["pooling"]  # noqa: Y015
     _WhichOneofArgType__pooling: _TypeAlias = _typing.Literal["_pooling", b"_pooling"]  # noqa: Y015

@@ -75,6 +75,7 @@ def describe_model(
     model = structs.replace(model, settings=model.own) if model.own else model
     source = without_secrets(model.settings.source)
     projector = model.settings.projector and without_secrets(model.settings.projector)
+    draft = model.settings.draft and without_secrets(model.settings.draft)
     adapters = [without_secrets(each) for each in model.settings.adapters]
     manifest, wait = model.manifest, waits.get(model.served_by)
     files = manifest.files if manifest else ()
@@ -83,7 +84,7 @@ def describe_model(
         "source": source,
         "base": model.base,
         "settings": structs.asdict(model.settings)
-        | {"source": source, "projector": projector, "adapters": adapters},
+        | {"source": source, "projector": projector, "adapters": adapters, "draft": draft},
         "revision": (manifest.revision or None) if manifest else None,
         "files": [{"name": f.name, "size": f.size, "sha256": f.sha256 or None} for f in files],
         "held_by": sorted(host.name for host in holders(file_ids(manifest), fleet.hosts.values())),

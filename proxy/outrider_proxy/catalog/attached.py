@@ -15,7 +15,7 @@ from outrider_proxy.placement.sizing import pooling_of
 # The settings that only an engine which Outrider starts can obey.
 _OWN_ONLY = (
     *("kv_type", "flash_attention", "chat_template", "projector", "adapters", "engine"),
-    *("engine_args", "prefer", "gpu_only", "min_speed", "min_prompt_speed", "priority"),
+    *("engine_args", "prefer", "gpu_only", "min_speed", "min_prompt_speed", "priority", "draft"),
 )
 
 

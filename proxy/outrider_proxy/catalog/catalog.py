@@ -62,7 +62,7 @@ class Catalog(ModelLookup):
         """Add a model. With no host to ask, its source is inspected once one joins."""
         spec = ModelSpec(name, settings, time.time(), up_source=up_source)
         if up_source:
-            spec = structs.replace(spec, up_projector=settings.projector)
+            spec = structs.replace(spec, up_projector=settings.projector, up_draft=settings.draft)
         self._check(spec, is_new=True)
         spec = await self.inspected(spec, host)
         async with self._editing:
@@ -288,6 +288,8 @@ class Catalog(ModelLookup):
             spec = structs.replace(spec, context_reset_at=time.time())
         if "replicas" in changes:
             spec = structs.replace(spec, suspended_replicas=0)
+        if up_source and "draft" in changes:
+            spec = structs.replace(spec, up_draft=settings.draft)
         if up_source and "projector" in changes:
             spec = structs.replace(spec, up_projector=settings.projector)
         return structs.replace(spec, settings=settings, up_source=up_source or spec.up_source)

@@ -69,6 +69,7 @@ def check(model: Model, others: Iterable[ModelSpec]) -> None:
         message = "A model that embeds or reranks has one batch of its whole --context."
         raise invalid(f"{message} Give that in place of -b and -ub.", "engine_args")
     check_attached(model)
+    engine_settings.check_draft(model)
     try:
         check_model(model)
     except ValueError as error:
@@ -80,6 +81,8 @@ def check_typed(model: Model, typed: Collection[str], hosts: Mapping[str, Host])
     settings = model.settings
     if {"context", "engine_args"} & set(typed) and settings.context != model.context:
         _check_context(model)
+    if "draft" in typed:
+        engine_settings.check_draft(model)
     if "chat_template" in typed and settings.chat_template:
         check_template(settings.chat_template)
     if "on" in typed:

@@ -86,7 +86,8 @@ def compute_sizes(
     attention = max(_attention_step(block, shape, config) for block in kinds)
     step = max(feed_forward, attention)
     batch_logits = FLOAT * tokens * shape.vocabulary
-    logits = batch_logits if config.pooling else FLOAT * config.slots * shape.vocabulary
+    outputs = max(config.slots, min(tokens, config.slots * (1 + config.draft_tokens)))
+    logits = batch_logits if config.pooling else FLOAT * outputs * shape.vocabulary
     # Two of a feed-forward step's three results are alive beside its weights.
     with_tensor = max(step, largest_tensor + 2 * feed_forward // 3)
     # Flash attention was measured to copy a latent cache three times.

@@ -69,7 +69,7 @@ def throughput(workload: Workload, replica: Replica, now: float) -> tuple[str, T
     if not status.tokens_per_second or len(layout.shares) > 1 or replica.offload == "partial":
         return None
     # Fewer threads, for example, say nothing of other models, nor a span of one device.
-    if replica.spec.engine_args or layout.parts:
+    if replica.spec.engine_args or workload.config.draft or layout.parts:
         return None
     if layout.shares and not is_bandwidth_bound(workload, status.tokens_per_second):
         return None

@@ -11,14 +11,16 @@ gpt-oss; CUDA's copy of a quantised cache; and projectors for sound or for any r
 
 import re
 from collections import Counter
+from itertools import zip_longest
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from outrider_proxy.estimate import buffers
 from outrider_proxy.estimate.architectures import ENCODERS, LAZY_EMBEDDINGS, LEAST_LAZY_BYTES
 from outrider_proxy.estimate.components import ComponentMemory, component_memory
 from outrider_proxy.estimate.dry_run import corrected
 from outrider_proxy.estimate.shape import MAX_CONTEXT, Shape, dimension, read_shape
+from outrider_proxy.estimate.speculation import with_prediction_layers
 from outrider_proxy.fleet.header import ModelHeader
 from outrider_proxy.fleet.models import Pooling, RunConfig
 
@@ -78,13 +80,18 @@ class MemoryEstimate(Struct, frozen=True):
 
 def estimate_memory(header: ModelHeader, config: RunConfig) -> MemoryEstimate:
     """Estimate a model's memory. Raises ValueError, worded for people, for a senseless header."""
-    shape = read_shape(header)
+    shape = plain = read_shape(header)
+    if config.draft == "mtp":
+        shape = with_prediction_layers(plain, config.draft_tokens)
     weights, experts, host_weights = _assign_tensors(header, shape)
     loaded = sum(weights) + host_weights
     if shape.vocabulary and "output.weight" not in header.tensors:
         weights[-1] += header.tensors.get("token_embd.weight", 0)
 
-    caches, more_compute = corrected(header, shape, config)
+    caches, more_compute = corrected(header, plain, config)
+    if config.draft == "mtp":
+        pairs = zip_longest(caches, buffers.cache_sizes(shape, config), fillvalue=0)
+        caches = [max(pair) for pair in pairs]
     uncached = [0] * (shape.skipped_blocks + 1)
     caches, shared = caches + uncached, buffers.shared_cache_sizes(shape, config) + uncached
     runs = Counter(map(shape.weights_of.index, shape.weights_of))
@@ -101,8 +108,14 @@ def estimate_memory(header: ModelHeader, config: RunConfig) -> MemoryEstimate:
 
     in_blocks = (size for name, size in header.tensors.items() if BLOCK_TENSOR.match(name))
     compute, compute_other, surcharges = buffers.compute_sizes(
-        shape, config, max(in_blocks, default=0)
+        plain, config, max(in_blocks, default=0)
     )
+    components = component_memory(header, config)
+    if config.draft == "mtp":
+        # Those layers run in a context of their own, with a second compute buffer.
+        compute *= 2
+    elif config.draft == "model" and header.draft:
+        components["draft"] = _draft_memory(header.draft, config)
     return MemoryEstimate(
         layers=tuple(layers),
         host_weights=host_weights + host_adapters - _read_lazily(header),
@@ -110,7 +123,7 @@ def estimate_memory(header: ModelHeader, config: RunConfig) -> MemoryEstimate:
         compute=compute + more_compute,
         compute_other=compute_other + more_compute,
         surcharges=surcharges,
-        components=component_memory(header, config),
+        components=components,
         active_parameters=_active_parameters(header, shape, layers, loaded),
         width=shape.width,
         vocabulary=shape.vocabulary,
@@ -136,6 +149,15 @@ def trained_context(header: ModelHeader) -> int:
     if context := dimension(header, "context_length", limit=MAX_CONTEXT):
         return context
     raise ValueError("The header gives no context_length, so the file is not a language model.")
+
+
+def _draft_memory(header: ModelHeader, config: RunConfig) -> ComponentMemory:
+    """A draft model's weights, its cache for the same context and slots, and its compute buffer."""
+    try:
+        own = estimate_memory(header, structs.replace(config, draft="", draft_tokens=0))
+    except ValueError as error:
+        raise ValueError(f"The draft model cannot be used. {error}") from error
+    return ComponentMemory(own.weights + sum(layer.kv for layer in own.layers) + own.compute)
 
 
 def _assign_tensors(header: ModelHeader, shape: Shape) -> tuple[list[int], list[int], int]:

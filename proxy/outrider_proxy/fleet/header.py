@@ -20,6 +20,7 @@ class ModelHeader(Struct, frozen=True):
     tool_use_template: str = ""
     fills_in: bool | None = None
     adapters: "tuple[ModelHeader, ...]" = ()
+    draft: "ModelHeader | None" = None
 
     @property
     def components(self) -> "dict[str, ModelHeader]":

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct, structs
 from outrider_proxy.fleet.attached import PREFIX
 from outrider_proxy.fleet.header import ModelHeader
 from outrider_proxy.fleet.sampling import Defaults
+from outrider_proxy.fleet.speculation import DraftKind, kind_of
 from outrider_proxy.fleet.yarn import scaled_context
 
 KvType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
@@ -34,6 +35,9 @@ class RunConfig(Struct, frozen=True):
     pooling: Pooling | None = None
     # The most tokens that the engine computes at once. With 0 the agent chooses, up to 512.
     ubatch: int = 0
+    draft: DraftKind = ""
+    # The most tokens that are guessed for one step of one request.
+    draft_tokens: int = 0
 
 
 class ModelFile(Struct, frozen=True):
@@ -41,7 +45,7 @@ class ModelFile(Struct, frozen=True):
     location: str
     size: int = 0
     sha256: str = ""
-    role: Literal["weights", "projector", "adapter"] = "weights"
+    role: Literal["weights", "projector", "adapter", "draft"] = "weights"
 
     @property
     def is_remote(self) -> bool:
@@ -106,6 +110,8 @@ class ModelSettings(Struct, frozen=True, forbid_unknown_fields=True):
     engine_args: Annotated[tuple[_Argument, ...], Meta(max_length=256)] = ()
     # The names of attached servers' models that serve it too.
     attached: Annotated[tuple[str, ...], Meta(max_length=16)] = ()
+    # What guesses tokens ahead: "ngram", "mtp", or the source of a draft model.
+    draft: _Source | None = None
 
     @property
     def is_attached(self) -> bool:
@@ -120,7 +126,16 @@ class ModelSettings(Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def sources(self) -> str:
         """All that decides which files the model has."""
-        return "\0".join([self.source, self.projector or "", *self.adapters]).rstrip("\0")
+        draft = ["", self.draft_source] if self.draft_source else []
+        return "\0".join([self.source, self.projector or "", *self.adapters, *draft]).rstrip("\0")
+
+    @property
+    def draft_kind(self) -> DraftKind:
+        return kind_of(self.draft)
+
+    @property
+    def draft_source(self) -> str | None:
+        return self.draft if self.draft_kind == "model" else None
 
     @property
     def base(self) -> str | None:
@@ -173,6 +188,7 @@ class ModelSpec(Struct, frozen=True):
     # The `replicas` that an unload set to 0, and that a load restores.
     suspended_replicas: int = 0
     preset: Preset | None = None
+    up_draft: str | None = None
 
 
 class ModelStatus(Struct, frozen=True):
@@ -245,7 +261,7 @@ class Model(ModelSpec, frozen=True, dict=True):
             *(given.context, given.slots, given.kv_type, given.flash_attention, given.pooling),
             *(given.chat_template, given.on, given.prefer, given.gpu_only),
             # Only if set, so that the replicas of an earlier release keep their digest.
-            *filter(None, (given.engine, given.engine_args)),
+            *filter(None, (given.engine, given.engine_args, given.draft_kind)),
         )
 
 

@@ -22,7 +22,7 @@ def variant_of(base: Model | None, spec: ModelSpec) -> Model:
         given["defaults"] = overlaid(base.settings.defaults, own.defaults)
     settings = structs.replace(base.settings, **given)
     named = structs.replace(base, name=spec.name, created=spec.created, settings=settings, own=own)
-    return structs.replace(named, up_source=None, up_projector=None)
+    return structs.replace(named, up_source=None, up_projector=None, up_draft=None)
 
 
 def overlaid(under: Defaults, over: Defaults) -> Defaults:

@@ -97,7 +97,7 @@ def twin_key(files_id: str, host: Host, replica: Replica) -> str:
         sorted(each.name for each in reading.devices if each.id in layout.devices),
         (layout.cpu_layers, layout.cpu_expert_layers),
         layout.offload != "gpu" and (reading.cpu_name, reading.cpu_threads),
-        *replica.spec.engine_args,
+        *filter(None, (*replica.spec.engine_args, config.draft)),
         *([host.name, layout.combination] if layout.parts else ()),
     )
 

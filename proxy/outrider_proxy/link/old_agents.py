@@ -41,8 +41,8 @@ def can_pull(protocol: int) -> bool:
     return protocol >= _FIRST_WITH_ADAPTER
 
 
-def inspects_adapters(protocol: int) -> bool:
-    """An older agent would answer for the model without its LoRA adapters."""
+def inspects_components(protocol: int) -> bool:
+    """An older agent would answer for the model without its LoRA adapters and its draft."""
     return protocol >= _FIRST_WITH_ADAPTER
 
 

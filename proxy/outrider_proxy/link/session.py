@@ -71,12 +71,15 @@ class Session:
             self.outbox.put(pb.ProxyMessage(orders=orders))
 
     async def inspect(self, settings: ModelSettings) -> tuple[Manifest, ModelHeader, Recipe]:
-        if settings.adapters and not old_agents.inspects_adapters(self.hello.protocol):
+        if settings.adapters and not old_agents.inspects_components(self.hello.protocol):
             raise OutriderError("Its agent is too old for --adapter. Upgrade Outrider there.")
+        if settings.draft_source and not old_agents.inspects_components(self.hello.protocol):
+            raise OutriderError("Its agent is too old for --draft. Upgrade Outrider there.")
         asked = pb.InspectRequest(
             id=next(self._numbers), source=settings.source, projector=settings.projector or ""
         )
         asked.adapter.extend(settings.adapters)
+        asked.draft = settings.draft_source or ""
         reply = await self._ask(asked.id, pb.ProxyMessage(inspect_request=asked), _INSPECT_SECONDS)
         if not isinstance(reply, pb.InspectReply):
             raise HostGoneError(f"Host {self.host} did not answer. Check it, and try again.")

@@ -316,6 +316,10 @@ def why_not_settings(model: Model, build: EngineBuild) -> str | None:
         settings.engine_args or (model.header and model.header.adapters)
     ):
         return "its agent is too old for adapters and engine arguments: upgrade it"
+    if settings.draft and not build.takes_settings:
+        return "its agent is too old for --draft: upgrade it"
+    if settings.draft and "--draft" in build.lacks_flags:
+        return f"its {build.kind} cannot speculate: use another engine, or --draft none"
     for argument in settings.engine_args:
         if (flag := argument.partition(" ")[0]) in build.lacks_flags:
             return f"its {build.kind} cannot take {flag}: use another engine"

@@ -10,6 +10,7 @@ from outrider_proxy.estimate.memory import can_rank, header_pooling, trained_con
 from outrider_proxy.estimate.workload import Workload
 from outrider_proxy.fleet.models import Model, Pooling, RunConfig
 from outrider_proxy.fleet.snapshot import Fleet
+from outrider_proxy.fleet.speculation import DRAFT_TOKENS
 from outrider_proxy.placement.layouts import Option
 from outrider_proxy.placement.place import place
 
@@ -42,6 +43,8 @@ def workload_of(model: Model, context: int, slots: int) -> Workload:
         # One slot, since engines pool only a part of a decoder's text when several share a step.
         slots = 1
     config = RunConfig(context, slots, settings.kv_type, settings.flash_attention, pooling)
+    if draft := settings.draft_kind:
+        config = structs.replace(config, draft=draft, draft_tokens=DRAFT_TOKENS[draft])
     return Workload(model, structs.replace(config, ubatch=ubatch_of(settings.engine_args)))
 
 

@@ -125,7 +125,9 @@ class ReplicaLoad:
             return
         self.stats.learn(prompt, end, is_sequel=bool(match and match.is_sequel))
         concurrent = (slot.concurrent + len(self.held) + self.from_other_proxies) / 2
-        if concurrent and tokens > 1 and end.seconds_per_token:
+        # With a draft, an answer's speed depends on its text more than on who shares its steps.
+        is_comparable = end.seconds_per_token and not self.replica.spec.config.draft
+        if concurrent and tokens > 1 and is_comparable:
             # The first token comes with the prompt, and takes none of the time.
             slowed = tokens * end.seconds_per_token * self.speed - (tokens - 1)
             self._slowed = _DECAY * self._slowed + slowed

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import msgspec
 
 from outrider_agent.engines.adapter import Body, EngineAdapter, EngineError, OnStep, ProbeRun
-from outrider_agent.engines.llama_cpp import infill, probe, tokenizer, unparsed
+from outrider_agent.engines.llama_cpp import infill, probe, speculation, tokenizer, unparsed
 from outrider_agent.engines.llama_cpp.answer import Answer
 from outrider_agent.engines.llama_cpp.chat_template import ChatTemplate, Fitted
 from outrider_agent.engines.llama_cpp.client import (
@@ -61,6 +61,8 @@ class LlamaCppAdapter(EngineAdapter):
     async def generate(
         self, begin: pb.Begin, body: Body, on_step: OnStep, period: float = 0
     ) -> pb.End:
+        if self._config.draft:
+            speculation.refuse_logprobs(body)
         middle = None
         if begin.endpoint == pb.ENDPOINT_INFILL:
             body, middle = await self._infill.completion(body)
@@ -95,6 +97,8 @@ class LlamaCppAdapter(EngineAdapter):
             return answer.end()
 
     async def reply(self, begin: pb.Begin, body: Body) -> bytes:
+        if self._config.draft:
+            speculation.refuse_logprobs(body)
         asked = await self._fit(begin.endpoint, body)
         if begin.endpoint in (pb.ENDPOINT_EMBEDDING, pb.ENDPOINT_RERANK):
             body = with_fields(body, embd_normalize=-1) if begin.raw_vectors else body
@@ -122,6 +126,8 @@ class LlamaCppAdapter(EngineAdapter):
         if self._config.HasField("pooling"):
             return await probe.embed(self._client, text)
         async with self._slots.for_probe() as client:
+            if most := self._config.draft_tokens:
+                return await probe.generate_with_draft(client, most, text, tokens, on_token)
             return await probe.generate(client, text, tokens, on_token)
 
     async def progress_mark(self) -> bytes | None:

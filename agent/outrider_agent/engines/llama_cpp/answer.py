@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import msgspec
 
 from outrider_agent.engines.adapter import EngineError, Step
+from outrider_agent.engines.llama_cpp import speculation
 from outrider_agent.engines.llama_cpp.events import Choice, Delta, Event, Timings, ToolCall
 from outrider_protos.v1 import relay_pb2 as pb
 
@@ -36,7 +37,7 @@ class Answer:
         self.generated = 0
         # Set by the first event: the engine has taken the request into a slot.
         self.has_begun = False
-        self._has_repeated = False
+        self._has_repeated = self._has_logprobs = False
         self._start = b'%b{"index":%d,' % (begin.event_prefix, begin.choice)
         self._is_chat = begin.endpoint == pb.ENDPOINT_CHAT
         self._is_merged = begin.merged
@@ -107,6 +108,10 @@ class Answer:
             self._repeats = self._repeats + 1 if piece == self._last_piece else 0
             self._last_piece = piece
             self._has_repeated |= self._repeats == _REPEATS
+        self._has_logprobs |= bool(choice.logprobs)
+        if self._has_logprobs and self.timings.draft_n:
+            # Speculation that Outrider did not set, as on an attached server.
+            raise speculation.no_true_logprobs()
         if choice.logprobs or (text and reasoning):
             self._end_run()
             if self._is_chat:

@@ -39,6 +39,8 @@ class Timings(Struct):
     prompt_ms: float = 0
     predicted_n: _Count = 0
     predicted_ms: float = 0
+    # Tokens that were guessed ahead, rightly or not.
+    draft_n: _Count = 0
 
     @property
     def prompt_tokens(self) -> int:

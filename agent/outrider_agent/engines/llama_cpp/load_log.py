@@ -15,6 +15,11 @@ _SPLITS = re.compile(
 )
 _NO_FLASH_ATTENTION = re.compile(r"Flash Attention .*set to disabled|flash_attn .* forcing off")
 _INFILL_MARKER = re.compile(r"print_info: FIM ([A-Z]{3}) token += (\d{1,9}) ")
+# The lines after this are of the draft's own context.
+_DRAFT_BEGINS = re.compile(r": (loading draft model '|creating MTP draft context)")
+_NO_SPECULATION = re.compile(
+    r"speculative decoding not supported.*|failed to initialize speculative decoding.*"
+)
 # Lines that quote the model file, whose words must not pass for the engine's.
 _QUOTES_MODEL = re.compile(r"llama_model_loader: - |print_info: |load: +(- \d|control)")
 # Lines about one request. They can quote its prompt or answer, and say nothing of the engine.
@@ -47,6 +52,9 @@ class LoadLog:
         self.without_flash_attention = False
         # The ids of the model's fill-in-the-middle tokens, by llama.cpp's names: "PRE", "SUF".
         self.infill_markers: dict[str, int] = {}
+        # What the engine said, if it was given a draft and runs without.
+        self.no_speculation: str | None = None
+        self._is_of_draft = False
         self.out_of_memory = False
         self.no_kernels = False
         self.cause: str | None = None
@@ -68,7 +76,7 @@ class LoadLog:
         return sum(self._by_device({"KV"}).values())
 
     def feed(self, line: str) -> None:
-        if found := _INFILL_MARKER.search(line):
+        if (found := _INFILL_MARKER.search(line)) and not self._is_of_draft:
             self.infill_markers[found[1]] = int(found[2])
         if _QUOTES_MODEL.search(line) or _QUOTES_REQUEST.search(line):
             return
@@ -76,19 +84,23 @@ class LoadLog:
             buffer, purpose, mib = found.groups()
             if purpose == "compute":
                 # A graph that is reserved again replaces its buffer.
-                purpose = f"compute, {line[: found.start()].split()[-1:]}"
+                purpose = f"compute, {line[: found.start()].split()[-1:]}, {self._is_of_draft}"
                 self._sizes[buffer, purpose] = 0
             self._sizes[buffer, purpose] += float(mib)
         elif found := _USING.search(line):
             self.pci[found[1]] = found[2].lower()
         elif found := _SPLITS.search(line):
-            self.graph_splits = int(found[1])
+            self.graph_splits = self.graph_splits if self._is_of_draft else int(found[1])
+        elif _DRAFT_BEGINS.search(line):
+            self._is_of_draft = True
+        elif found := _NO_SPECULATION.search(line):
+            self.no_speculation = found[0].strip()[:200]
         elif _NO_FLASH_ATTENTION.search(line):
-            self.without_flash_attention = True
+            self.without_flash_attention |= not self._is_of_draft
         elif line.rstrip().endswith(": model loaded"):
             # Nothing so far was fatal. From here on, only a crash is a cause.
             self.cause, self.out_of_memory, self.no_kernels = None, False, False
-            self._cause_rank = _CAUSES.index(_ANY_ERROR)
+            self._cause_rank, self._is_of_draft = _CAUSES.index(_ANY_ERROR), False
         elif "pinned memory" not in line:  # the engine does without
             self._note_trouble(line)
 

@@ -1,6 +1,8 @@
 """The requests by which llama.cpp's server is probed."""
 
 import contextlib
+import dataclasses
+import statistics
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -15,6 +17,7 @@ from outrider_agent.engines.adapter import (
 )
 from outrider_agent.engines.llama_cpp.client import EngineClient, UnparsedError
 from outrider_agent.engines.llama_cpp.events import Timings
+from outrider_agent.engines.llama_cpp.speculation import PLAIN_TOKENS
 from outrider_protos.v1 import relay_pb2 as pb
 
 T = TypeVar("T")
@@ -34,6 +37,7 @@ _REQUEST = {
 }
 # Some builds fail a request whose answer is not valid UTF-8. This grammar avoids that.
 _ASCII_ONLY = "root ::= [ -~]*"
+_PLAIN_STEPS = 7
 
 
 async def generate(
@@ -50,6 +54,25 @@ async def generate(
     speed = _rate(timings.predicted_n - 1, timings.predicted_ms)
     prompt_speed = _rate(timings.prompt_n, timings.prompt_ms)
     return ProbeRun(speed, prompt_speed, timings.prompt_tokens, pieces)
+
+
+async def generate_with_draft(
+    client: EngineClient, draft_tokens: int, text: str, tokens: int, on_token: Callable[[], None]
+) -> ProbeRun:
+    """Probes an engine that speculates, and times only steps in which it guesses nothing.
+
+    A recital is all guessed, so its speed is not the device's. Speculation cannot be switched off
+    for a request, but the last token of an answer is never guessed.
+    """
+    run = await generate(client, text, tokens, on_token)
+    if run.tokens_per_second is None:
+        return run
+    request = _REQUEST | {"prompt": " the", "max_tokens": PLAIN_TOKENS, "grammar": _ASCII_ONLY}
+    steps: list[float] = []
+    while len(steps) < _PLAIN_STEPS and sum(steps) <= 1000 * PROBE_ENOUGH_SECONDS:
+        steps.append((await _time(client, request, [], on_token)).predicted_ms)
+    speed = _rate(PLAIN_TOKENS - 1, statistics.median(steps))
+    return dataclasses.replace(run, tokens_per_second=speed, draft_tokens=draft_tokens)
 
 
 async def _time(

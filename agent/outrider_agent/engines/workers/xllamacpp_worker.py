@@ -54,6 +54,8 @@ def serve(job: settings.Job) -> None:
 
 def _convert(_name: str, old: Any, new: Any) -> Any:
     """Converts a setting. An enum is given by the end of its name: "q8_0" for GGML_TYPE_Q8_0."""
+    if isinstance(old, list) and old and isinstance(old[0], enum.Enum) and isinstance(new, str):
+        return [_convert(_name, old[0], new.replace("-", "_"))]
     if not (isinstance(old, enum.Enum) and isinstance(new, str)):
         return new
     for member in type(old):

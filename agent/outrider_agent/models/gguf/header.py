@@ -37,6 +37,8 @@ class Metadata:
 
     architecture: str = ""
     tokens: int = 0
+    # Where the first of them lies in the file.
+    tokens_at: int = 0
     numbers: dict[str, tuple[float, ...]] = field(default_factory=dict)
     templates: dict[str, str | None] = field(default_factory=dict)
     # The short strings, the keys of the lists of strings, and each tensor's dimensions.
@@ -174,10 +176,10 @@ def _read_metadata(gguf: GgufStream, key_count: int) -> Metadata:
             continue
         kind, count = gguf.unpack("IQ") if kind == ARRAY else (kind, 1)
         if kind == STRING:
+            if key == "tokenizer.ggml.tokens":
+                metadata.tokens, metadata.tokens_at = count, gguf.position
             gguf.skip_strings(count)
             metadata.text_lists.add(key)
-            if key == "tokenizer.ggml.tokens":
-                metadata.tokens = count
         elif kind == ARRAY:
             raise gguf.corrupt(f"{key!r} is a nested array, which llama.cpp does not load")
         elif kind not in NUMBER_FORMATS:

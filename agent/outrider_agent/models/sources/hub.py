@@ -105,6 +105,15 @@ async def resolve_adapter(web: Web, source: RepositorySource) -> pb.Manifest:
     return pb.Manifest(revision=snapshot.commit, files=[snapshot.file(path)])
 
 
+async def resolve_draft(web: Web, source: RepositorySource) -> pb.Manifest:
+    snapshot = await _snapshot(web, source)
+    if not source.file and not any(map(file_choice.is_weights, snapshot.entries)):
+        reason = OutriderError("A draft model is not converted, so name a GGUF of it.")
+        raise _no_gguf(source, reason)
+    first, *_ = file_choice.choose_weights(source, snapshot.entries)
+    return pb.Manifest(revision=snapshot.commit, files=[snapshot.file(first)])
+
+
 async def _conversion(
     web: Web, source: RepositorySource, snapshot: _Snapshot
 ) -> tuple[pb.Manifest, pb.ModelHeader]:

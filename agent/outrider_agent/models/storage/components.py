@@ -22,6 +22,7 @@ class Role(NamedTuple):
 ROLES = {
     pb.FILE_ROLE_PROJECTOR: Role("projector", "mmproj", hub.resolve_projector),
     pb.FILE_ROLE_ADAPTER: Role("adapter", "lora", hub.resolve_adapter),
+    pb.FILE_ROLE_DRAFT: Role("draft", "draft", hub.resolve_draft),
 }
 
 

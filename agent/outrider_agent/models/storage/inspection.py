@@ -8,8 +8,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from outrider_agent.engines import dry_run
+from outrider_agent.models.gguf.draft import Vocabulary, check_draft, read_vocabulary
 from outrider_agent.models.gguf.header import Metadata, merge_parts, read_header_and_metadata
 from outrider_agent.models.gguf.lora import check_lora
 from outrider_agent.models.sources import hub, ollama, ollama_layouts, ollama_registry, remote
@@ -43,9 +45,16 @@ class _Part:
     content: Path | bytes
 
     def metadata(self, file: pb.ModelFile) -> Metadata:
-        content = self.content
-        with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as stream:
+        with self._open() as stream:
             return read_header_and_metadata(stream, file.size, file.name)[1]
+
+    def vocabulary(self, file: pb.ModelFile) -> Vocabulary:
+        with self._open() as stream:
+            return read_vocabulary(stream, file.size, file.name)
+
+    def _open(self) -> BinaryIO:
+        content = self.content
+        return content.open("rb") if isinstance(content, Path) else io.BytesIO(content)
 
 
 async def inspect_source(
@@ -67,6 +76,8 @@ async def inspect_source(
     header = _merged(manifest, [part.header for part in parts])
     if header.adapters:
         await asyncio.to_thread(_check_adapters, manifest, parts)
+    if header.HasField("draft"):
+        await asyncio.to_thread(_check_draft, manifest, parts)
     if header.architecture not in dry_run.WELL_KNOWN:
         manifest.architecture = header.architecture
         header.values.extend(await _dry_run(manifest, parts))
@@ -212,7 +223,25 @@ def _merged(manifest: pb.Manifest, headers: Sequence[pb.ModelHeader]) -> pb.Mode
                     "or `none`."
                 )
             header.projector.CopyFrom(part)
+        elif file.role == pb.FILE_ROLE_DRAFT:
+            header.draft.CopyFrom(part)
+            header.draft.chat_template = header.draft.tool_use_template = ""
     return header
+
+
+def _check_draft(manifest: pb.Manifest, parts: Sequence[_Part]) -> None:
+    """Refuse now a draft that the engine would fail on, or run without. Blocks."""
+    pairs = zip(manifest.files, parts, strict=True)
+    file, part = next(each for each in pairs if each[0].role == pb.FILE_ROLE_DRAFT)
+    draft = part.vocabulary(file)
+    if draft.metadata.integer("split.count", 1) > 1:
+        raise OutriderError(f"The draft {file.name} is split into parts. Use one whole file.")
+    if not draft.tokens or part.header.architecture in _DRAFT_HEADS:
+        raise OutriderError(
+            f"{file.name} is not a whole language model. Give --draft a smaller model of the same "
+            "family, or `ngram`."
+        )
+    check_draft(file.name, draft, parts[0].vocabulary(manifest.files[0]))
 
 
 def _check_adapters(manifest: pb.Manifest, parts: Sequence[_Part]) -> None:

@@ -148,7 +148,7 @@ class HealthChecker:
                 server.pause_movable()
             if await wait_for_event(server.idle, _UNMOVABLE_SECONDS):
                 await self._probe()
-                server.stream_speed = StreamSpeed(self._prober.timing.speed)
+                server.stream_speed = StreamSpeed.after(self._prober.timing)
         finally:
             server.is_closed = False
 

@@ -20,6 +20,8 @@ class Timing:
     prompt_tokens_per_second: float | None
     output: pb.Output.ValueType = pb.OUTPUT_UNKNOWN
     prompt_tokens: int = 0
+    # The most tokens that the engine guesses for one step. The speeds are without any.
+    draft_tokens: int = 0
 
     @property
     def speed(self) -> float:
@@ -38,7 +40,8 @@ async def probe(
         output = classify(run.pieces)
     else:
         output = pb.OUTPUT_TEXT if run.has_valid_numbers else pb.OUTPUT_GARBAGE
-    return Timing(run.tokens_per_second, run.prompt_tokens_per_second, output, run.prompt_tokens)
+    speeds = run.tokens_per_second, run.prompt_tokens_per_second
+    return Timing(*speeds, output, run.prompt_tokens, run.draft_tokens)
 
 
 async def warm_up(engine: EngineAdapter, words: int) -> None:

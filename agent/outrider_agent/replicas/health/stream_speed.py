@@ -7,9 +7,13 @@ is compared with like. A suspicion convicts nobody: it only asks for a probe.
 from collections import defaultdict
 from dataclasses import dataclass
 
+from outrider_agent.replicas.health.probe import Timing
+
 _SAMPLE_SECONDS = 2.0
 _SLOW = 0.5
 _SLOW_SAMPLES = 2
+# The share of its speed that an engine may keep while it verifies guesses in vain.
+_ALL_GUESSES_WRONG = 0.4
 _DEPTH_STEP = 1024
 
 
@@ -21,11 +25,16 @@ class _Cell:
 
 
 class StreamSpeed:
-    def __init__(self, alone: float) -> None:
+    def __init__(self, alone: float, *, speculates: bool = False) -> None:
         """`alone` is the speed of one short request with the engine to itself."""
-        self._alone = alone
+        self._alone = alone * _ALL_GUESSES_WRONG if speculates else alone
+        self._speculates = speculates
         self._cells: defaultdict[tuple[int, int], _Cell] = defaultdict(_Cell)
         self._slow_samples = 0
+
+    @classmethod
+    def after(cls, probe: Timing) -> "StreamSpeed":
+        return cls(probe.speed, speculates=probe.draft_tokens > 0)
 
     @property
     def is_suspect(self) -> bool:
@@ -43,8 +52,10 @@ class StreamSpeed:
         cell.tokens, cell.seconds = 0, 0
         if speed < _SLOW * self._least_expected(sharing, level):
             self._slow_samples += 1
-        else:
-            self._slow_samples = 0
+            return
+        self._slow_samples = 0
+        # With a draft, one answer's speed says nothing of the next one's.
+        if not self._speculates:
             # Quick to rise and slow to fall, or a gradual decline would become the norm.
             usual = cell.usual or speed
             cell.usual = usual + (speed - usual) * (0.3 if speed > usual else 0.01)

@@ -163,6 +163,7 @@ class Watchdog:
         reading = [each for each in work if not each.generated]
         streamed = min(self._batch, sum(each.prompt_tokens for each in reading if not each.whole))
         to_read = streamed + sum(each.prompt_tokens for each in reading if each.whole)
+        to_read += len(work) * self.timing.draft_tokens
         seconds = to_read / (self.timing.prompt_tokens_per_second or 1)
         if self.timing.tokens_per_second:
             seconds += len(work) / self.timing.tokens_per_second

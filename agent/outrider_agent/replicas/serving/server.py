@@ -64,7 +64,7 @@ class Server:
         self.engine = engine
         self.watchdog = watchdog
         self.progress = ProgressMonitor(engine, watchdog, lambda: bool(self._calls))
-        self.stream_speed = StreamSpeed(watchdog.timing.speed)
+        self.stream_speed = StreamSpeed.after(watchdog.timing)
         self.idle = asyncio.Event()
         self.idle.set()
         self.idle_since = -math.inf

@@ -1,0 +1,15 @@
+"""The kinds of speculation, and how far each guesses."""
+
+from typing import Literal
+
+DraftKind = Literal["", "ngram", "mtp", "model"]
+
+# The most tokens that are guessed for one step of one request.
+DRAFT_TOKENS: dict[str, int] = {"ngram": 16, "mtp": 3, "model": 8}
+
+_WORDS: dict[str, DraftKind] = {"": "", "none": "", "ngram": "ngram", "mtp": "mtp"}
+
+
+def kind_of(draft: str | None) -> DraftKind:
+    """What a model's `draft` setting asks for."""
+    return _WORDS.get((draft or "").strip().lower(), "model")
