@@ -15,8 +15,11 @@ from outrider_agent.engines.attached.server import AttachedServer
 from outrider_agent.engines.engine import Engine, EngineDevice
 from outrider_agent.engines.install.advice import remedy
 from outrider_agent.engines.install.environments import installed
+from outrider_agent.engines.llama_cpp.slots.limits import prompt_limits
 from outrider_agent.engines.matching import match
 from outrider_agent.pool.host import PoolHost
+from outrider_agent.prompts.carrying import Carrier
+from outrider_agent.prompts.store import PromptStore
 from outrider_agent.settings import AgentSettings, EngineChoice
 from outrider_protos.errors import OutriderError
 from outrider_protos.v1 import host_pb2 as pb
@@ -51,6 +54,8 @@ class Inventory:
         self.attached: dict[str, AttachedServer] = {}
         self.settings = settings
         self.pool = PoolHost(lambda: self.settings)
+        store = PromptStore(lambda: prompt_limits(self.settings))
+        self.prompts = Carrier(store, lambda: self.settings.carries_prompts)
         # GPUs as the engines list them, for those that no sensor reads.
         self._listed: dict[str, pb.Device] = {}
         # By --gpus. A card that turns up later is not among them.

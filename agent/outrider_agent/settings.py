@@ -68,6 +68,9 @@ class AgentSettings:
     stage_floor_gib: float = 10
     # The most that the store may hold. None: as much as the disk does.
     store_gib: float | None = None
+    # Disk space for saved prompts, and whether they may go to and come from other hosts.
+    prompt_cache_gib: float = 8
+    carries_prompts: bool = True
     attach: tuple[Attach, ...] = ()
     max_ram_mib: int | None = None
     pooling: Pooling = field(default_factory=Pooling)

@@ -163,6 +163,12 @@ agent = group(
         help="Where other pool hosts connect; give either or both.  [default: all, a free port]",
     ),
     _gib("--pool-cache-gib", 64, "Disk space for weights that other hosts sent; 0 for none."),
+    _gib("--prompt-cache-gib", 8, "Disk space for saved prompt caches, encrypted; 0 for none."),
+    flag(
+        "--local-prompt-cache",
+        is_flag=True,
+        help="Neither send prompt caches to other hosts, nor take theirs.",
+    ),
     _seconds("--probe-seconds", 20, "How often a replica is probed in its first 2 idle minutes."),
     _seconds("--frozen-seconds", 10, "The least silence after which an engine is killed."),
     _seconds("--stuck-load-seconds", 180, "How long a load may make no progress."),
@@ -301,6 +307,8 @@ def agent_settings(given: dict[str, Any]) -> "AgentSettings":
         stage_floor_gib=given["stage_floor_gib"],
         attach=attach_options.servers(given),
         max_ram_mib=given["max_ram_mib"],
+        prompt_cache_gib=given["prompt_cache_gib"],
+        carries_prompts=not given["local_prompt_cache"],
         pooling=Pooling(
             given["pool"], _pool_address(given["pool_listen"]), given["pool_cache_gib"]
         ),

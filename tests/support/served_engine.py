@@ -11,9 +11,15 @@ import pytest
 
 from outrider_agent.engines.llama_cpp.adapter import LlamaCppAdapter
 from outrider_agent.engines.llama_cpp.client import EngineClient
+from outrider_agent.engines.llama_cpp.slots.limits import prompt_limits
+from outrider_agent.engines.llama_cpp.slots.saved_prompts import ReadyEngine
+from outrider_agent.engines.llama_cpp.slots.table import SlotTable
+from outrider_agent.prompts.carrying import Carrier
+from outrider_agent.prompts.store import PromptStore
 from outrider_agent.replicas.health.probe import Timing
 from outrider_agent.replicas.health.watchdog import Watchdog
 from outrider_agent.replicas.serving.server import Server
+from outrider_agent.settings import AgentSettings
 from outrider_protos.v1 import relay_pb2 as pb
 from outrider_protos.v1.replica_pb2 import RunConfig
 from tests.support.bare_engine import CONTEXT, probe
@@ -36,9 +42,15 @@ def template(name):
     return path
 
 
+def host_prompts(directory, **settings):
+    """What one host's engines share. Without `prompt_cache_gib` it has no disk."""
+    given = AgentSettings(directory, **{"prompt_cache_gib": 0, "stage_floor_gib": 0} | settings)
+    return Carrier(PromptStore(lambda: prompt_limits(given)), lambda: given.carries_prompts)
+
+
 class Served:
-    def __init__(self, client, server):
-        self.client, self.server = client, server
+    def __init__(self, client, server, slots):
+        self.client, self.server, self.slots = client, server, slots
 
     async def call(self, endpoint, body, *, owner="ann", send=None, **begin):
         """The call's end, and all the data that it sent."""
@@ -69,15 +81,17 @@ class Served:
 
 
 @contextlib.asynccontextmanager
-async def served(engine, slots=1, arguments=(), **config):
-    """`engine` is from `bare_engine.running`."""
+async def served(engine, slots=1, arguments=(), prompts=None, fingerprint=b"same", **config):
+    """`engine` is from `bare_engine.running`, and `prompts` from `host_prompts`."""
     client = EngineClient(engine.directory / "e.sock")
     config = RunConfig(context=CONTEXT, slots=slots, **config)
-    adapter = LlamaCppAdapter(
-        client, config, arguments, lambda: engine.log.kv_mib, lambda: engine.log.infill_markers
-    )
+    prompts = prompts or host_prompts(engine.directory, engine_arguments=arguments)
+    table = SlotTable(client, slots, prompts)
+    bytes_per_token = engine.log.kv_mib * 2**20 / (CONTEXT * slots)
+    table.open(ReadyEngine(fingerprint, 2**20, bytes_per_token, seconds_per_token=lambda: 0.1))
+    adapter = LlamaCppAdapter(client, config, arguments, table, lambda: engine.log.infill_markers)
     server = Server(adapter, slots, Watchdog(Timing(1, 1), 32, 60), lambda: asyncio.sleep(0))
     try:
-        yield Served(client, server)
+        yield Served(client, server, table)
     finally:
         await adapter.stop()

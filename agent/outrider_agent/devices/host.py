@@ -32,6 +32,10 @@ def read_host(disk: Path, metal_mib: int = 0) -> HostReading:
     return reading
 
 
+def free_ram_bytes() -> int:
+    return _memory(0)[1]
+
+
 def boot_id() -> str:
     return sysfs.text(sysfs.system_path("proc/sys/kernel/random/boot_id"))
 

@@ -124,4 +124,4 @@ class EngineAdapter(Protocol):
         """A value that changes with each token, sent or not. None if the engine cannot tell."""
 
     async def stop(self) -> None:
-        """Hangs up, and forgets the cached prompts. Whoever started a process ends it."""
+        """Hangs up. Whoever started a process ends it."""

@@ -19,6 +19,7 @@ from outrider_agent.link.dial import (
 )
 from outrider_agent.link.files import FileLink
 from outrider_agent.link.identity import Identity
+from outrider_agent.link.prompts import PromptLink
 from outrider_agent.link.relay import Relay
 from outrider_agent.link.reporter import Reporter
 from outrider_agent.link.tunnels import TunnelLink
@@ -80,10 +81,12 @@ class Connection:
         metadata = ((link.HOST_KEY, self._identity.name), (link.SECRET_KEY, self._identity.secret))
         dial = partial(open_channel, self._proxy, certificate)
         files = FileLink(dial, metadata, self._reporter.library)
+        prompts = PromptLink(dial, metadata, self._reporter.inventory.prompts)
         async with dial() as control_channel, dial() as relay_channel:
             await self._enrol(control_channel)
             tunnels = TunnelLink(control_channel, dial, metadata)
-            control, relay = Control(self._reporter, files, tunnels), Relay(self._reporter.replicas)
+            control = Control(self._reporter, files, tunnels, prompts)
+            relay = Relay(self._reporter.replicas)
 
             async def relay_once_welcome() -> None:
                 await control.welcomed.wait()
@@ -91,7 +94,7 @@ class Connection:
                 with self._reporter.inventory.pool.connected_by(tunnels):
                     await relay.run(LinkStub(relay_channel).Relay(metadata=metadata))
 
-            with files.serving():
+            with files.serving(), prompts.serving():
                 await race(
                     control.run(LinkStub(control_channel).Control(metadata=metadata)),
                     relay_once_welcome(),

@@ -12,6 +12,7 @@ from outrider_agent.devices.host import boot_id
 from outrider_agent.engines.dry_run import check_architecture
 from outrider_agent.link.dial import RefusedError
 from outrider_agent.link.files import FileLink
+from outrider_agent.link.prompts import PromptLink
 from outrider_agent.link.pulls import Pulls
 from outrider_agent.link.reporter import Reporter
 from outrider_agent.link.tunnels import TunnelLink
@@ -34,11 +35,14 @@ log = structlog.get_logger()
 
 
 class Control:
-    def __init__(self, reporter: Reporter, files: FileLink, tunnels: TunnelLink) -> None:
+    def __init__(
+        self, reporter: Reporter, files: FileLink, tunnels: TunnelLink, prompts: PromptLink
+    ) -> None:
         self.welcomed = asyncio.Event()
         self._reporter = reporter
         self._files = files
         self._tunnels = tunnels
+        self._prompts = prompts
         self._pool = reporter.inventory.pool
         self._outbox = Outbox[pb.AgentMessage]()
         self._pulls = Pulls(reporter.library, self._outbox)
@@ -93,6 +97,8 @@ class Control:
         elif message.HasField("welcome"):
             _check_version(message.welcome)
             self.welcomed.set()
+        elif message.send_request.HasField("prompt"):
+            self._prompts.send(message.send_request)
         elif message.HasField("send_request"):
             self._files.send(message.send_request)
         elif message.HasField("tunnel_request") and self._pool.is_open:

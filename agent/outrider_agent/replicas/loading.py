@@ -15,6 +15,7 @@ from outrider_agent.engines.adapter import EngineAdapter, EngineError
 from outrider_agent.engines.engine import Command, Launch
 from outrider_agent.engines.llama_cpp.adapter import LlamaCppAdapter
 from outrider_agent.engines.llama_cpp.client import EngineClient
+from outrider_agent.engines.llama_cpp.slots.table import SlotTable
 from outrider_agent.engines.process import EngineProcess
 from outrider_agent.inventory import Build, Inventory
 from outrider_agent.models.sources import ollama_layouts
@@ -87,14 +88,17 @@ class LoadedEngine:
     ) -> None:
         self.process: EngineProcess | None = None
         self.client = EngineClient(directory / "engine.sock")
+        self.slots = SlotTable(self.client, spec.config.slots, inventory.prompts)
         self.adapter: EngineAdapter = LlamaCppAdapter(
             self.client,
             spec.config,
             (*inventory.settings.engine_arguments, *binding_flags.for_adapter(spec.engine_args)),
-            kv_mib=lambda: self.process.log.kv_mib if self.process else 0,
+            self.slots,
             infill_markers=lambda: self.process.log.infill_markers if self.process else {},
         )
         self.parts = RemoteParts(spec.layout, inventory.pool, inventory.settings)
+        # The operator's, as they were at its launch.
+        self.arguments: tuple[str, ...] = ()
         self.measured_mib: dict[str, int] = {}
         # The process and its children, once it has loaded.
         self.pids: tuple[int, ...] = ()
@@ -133,6 +137,7 @@ class LoadedEngine:
 
         async with self._activity.loading_on(layout):
             launch = self._launch(build, model, header)
+            self.arguments = launch.arguments
             command = await self.parts.start(kinds.command(build.engine, launch))
             process = await self.start(command)
             self.parts.on_progress = process.note_answer

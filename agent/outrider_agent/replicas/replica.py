@@ -21,6 +21,7 @@ from outrider_agent.replicas.health.silence import excuse_preparation, watch_sta
 from outrider_agent.replicas.health.start_watch import StartWatch
 from outrider_agent.replicas.health.watchdog import Watchdog
 from outrider_agent.replicas.loading import EngineLauncher, LoadedEngine, batch_tokens
+from outrider_agent.replicas.saving import begin_saving
 from outrider_agent.replicas.serving.gate import RequestGate, files_changed
 from outrider_agent.replicas.serving.server import Server
 from outrider_agent.replicas.tenant import Tenant
@@ -142,7 +143,9 @@ class Replica:
             if self.refusal:
                 raise self.refusal
             await race(self._serve(engine), self._drain_when_unwanted(), self._hand_over())
+            await engine.slots.save_all()
         except Exception as error:
+            engine.slots.saved.discard()
             failure = await self._explained(error, engine.process)
             failure = engine.parts.blame(failure) if isinstance(failure, ReplicaError) else failure
             if self._server:
@@ -214,6 +217,7 @@ class Replica:
         self._gate = RequestGate(server, health_checker, files, process.output.requests)
         engine.parts.on_excuse = lambda: watchdog.excuse(time.monotonic())
         engine.parts.has_requests = lambda: not server.idle.is_set()
+        begin_saving(engine, spec, model.checksums, watchdog)
         process.output.begin_serving()
         self._enter(pb.REPLICA_STATE_READY)
         with self._activity.serving(spec, lambda: watchdog.has_work):

@@ -31,6 +31,7 @@ LIVE = frozenset(
         *("models_dir", "engine_arg", "engine_env", "threads", "reserve_mib"),
         *("max_gpus_per_replica", "probe_seconds", "frozen_seconds", "stuck_load_seconds"),
         *("store_gib", "stage_gib", "stage_floor_gib", "max_ram_mib", "pool_cache_gib"),
+        *("prompt_cache_gib", "local_prompt_cache"),
     }
 )
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eoutrider_protos/v1/files.proto\x12\x0boutrider.v1\"\x17\n\tFileQuery\x12\n\n\x02id\x18\x01 \x01(\t\"\x1c\n\x0b\x46ileHolders\x12\r\n\x05hosts\x18\x01 \x03(\t\"9\n\x0b\x46ileRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06holder\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\"9\n\x0bSendRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\"P\n\tFilePiece\x12+\n\x07opening\x18\x01 \x01(\x0b\x32\x18.outrider.v1.FileOpeningH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\"L\n\x0b\x46ileOpening\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0e\n\x06sha256\x18\x03 \x01(\t\x12\x0f\n\x07refusal\x18\x04 \x01(\t\"\x0b\n\tSendReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eoutrider_protos/v1/files.proto\x12\x0boutrider.v1\"\x17\n\tFileQuery\x12\n\n\x02id\x18\x01 \x01(\t\"\x1c\n\x0b\x46ileHolders\x12\r\n\x05hosts\x18\x01 \x03(\t\"c\n\x0b\x46ileRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06holder\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12(\n\x06prompt\x18\x04 \x01(\x0b\x32\x18.outrider.v1.PromptQuery\"=\n\x0bPromptQuery\x12\n\n\x02id\x18\x01 \x01(\x0c\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\x0c\"c\n\x0bSendRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12(\n\x06prompt\x18\x04 \x01(\x0b\x32\x18.outrider.v1.PromptQuery\"b\n\tFilePiece\x12+\n\x07opening\x18\x01 \x01(\x0b\x32\x18.outrider.v1.FileOpeningH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06sha256\x18\x03 \x01(\x0cH\x00\x42\x06\n\x04kind\"L\n\x0b\x46ileOpening\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0e\n\x06sha256\x18\x03 \x01(\t\x12\x0f\n\x07refusal\x18\x04 \x01(\t\"\x0b\n\tSendReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,13 +36,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FILEHOLDERS']._serialized_start=72
   _globals['_FILEHOLDERS']._serialized_end=100
   _globals['_FILEREQUEST']._serialized_start=102
-  _globals['_FILEREQUEST']._serialized_end=159
-  _globals['_SENDREQUEST']._serialized_start=161
-  _globals['_SENDREQUEST']._serialized_end=218
-  _globals['_FILEPIECE']._serialized_start=220
-  _globals['_FILEPIECE']._serialized_end=300
-  _globals['_FILEOPENING']._serialized_start=302
-  _globals['_FILEOPENING']._serialized_end=378
-  _globals['_SENDREPLY']._serialized_start=380
-  _globals['_SENDREPLY']._serialized_end=391
+  _globals['_FILEREQUEST']._serialized_end=201
+  _globals['_PROMPTQUERY']._serialized_start=203
+  _globals['_PROMPTQUERY']._serialized_end=264
+  _globals['_SENDREQUEST']._serialized_start=266
+  _globals['_SENDREQUEST']._serialized_end=365
+  _globals['_FILEPIECE']._serialized_start=367
+  _globals['_FILEPIECE']._serialized_end=465
+  _globals['_FILEOPENING']._serialized_start=467
+  _globals['_FILEOPENING']._serialized_end=543
+  _globals['_SENDREPLY']._serialized_start=545
+  _globals['_SENDREPLY']._serialized_end=556
 # @@protoc_insertion_point(module_scope)

@@ -12,6 +12,8 @@ A file's id is its SHA-256, in lower-case hex. The result of a conversion has
 no pinned checksum, so its id is the SHA-256 of the type and of each input's
 checksum, in the manifest's order and joined by NUL characters. Unless the
 manifest's `converter` is 0, a dot and that number follow the type.
+
+A saved prompt travels the same way, with `prompt` in place of an id.
 """
 
 from collections import abc as _abc
@@ -77,25 +79,58 @@ class FileRequest(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     HOLDER_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
+    PROMPT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     holder: _builtins.str
     """One of FileHolders.hosts."""
     offset: _builtins.int
     """The bytes before this one are left out."""
+    @_builtins.property
+    def prompt(self) -> Global___PromptQuery: ...
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         holder: _builtins.str = ...,
         offset: _builtins.int = ...,
+        prompt: Global___PromptQuery | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "id", b"id", "offset", b"offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "id", b"id", "offset", b"offset", "prompt", b"prompt"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___FileRequest: _TypeAlias = FileRequest  # noqa: Y015
+
+@_typing.final
+class PromptQuery(_message.Message):
+    """The holder sends a saved prompt only if all of these are that prompt's."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    id: _builtins.bytes
+    """From Begin.last_turn, so only a host that was sent the conversation knows it."""
+    owner: _builtins.str
+    fingerprint: _builtins.bytes
+    """A digest of the weights, the build and the settings of the fetcher's engine."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.bytes = ...,
+        owner: _builtins.str = ...,
+        fingerprint: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "id", b"id", "owner", b"owner"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PromptQuery: _TypeAlias = PromptQuery  # noqa: Y015
 
 @_typing.final
 class SendRequest(_message.Message):
@@ -106,20 +141,24 @@ class SendRequest(_message.Message):
     TICKET_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
+    PROMPT_FIELD_NUMBER: _builtins.int
     ticket: _builtins.str
     """Names the transfer. It is good once, and only from this host."""
     id: _builtins.str
     offset: _builtins.int
+    @_builtins.property
+    def prompt(self) -> Global___PromptQuery: ...
     def __init__(
         self,
         *,
         ticket: _builtins.str = ...,
         id: _builtins.str = ...,
         offset: _builtins.int = ...,
+        prompt: Global___PromptQuery | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "offset", b"offset", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "offset", b"offset", "prompt", b"prompt", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -133,7 +172,10 @@ class FilePiece(_message.Message):
 
     OPENING_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    SHA256_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
+    sha256: _builtins.bytes
+    """Follows a saved prompt, whose opening has none."""
     @_builtins.property
     def opening(self) -> Global___FileOpening: ...
     def __init__(
@@ -141,12 +183,13 @@ class FilePiece(_message.Message):
         *,
         opening: Global___FileOpening | None = ...,
         data: _builtins.bytes = ...,
+        sha256: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "kind", b"kind", "opening", b"opening"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "kind", b"kind", "opening", b"opening", "sha256", b"sha256"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "kind", b"kind", "opening", b"opening"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "kind", b"kind", "opening", b"opening", "sha256", b"sha256"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["opening", "data"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["opening", "data", "sha256"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -170,6 +170,8 @@ class Begin(_message.Message):
     CACHE_PROMPT_FIELD_NUMBER: _builtins.int
     NAMES_STOP_TEXT_FIELD_NUMBER: _builtins.int
     RAW_VECTORS_FIELD_NUMBER: _builtins.int
+    PROMPT_ID_FIELD_NUMBER: _builtins.int
+    LAST_TURN_FIELD_NUMBER: _builtins.int
     replica: _builtins.str
     endpoint: Global___Endpoint.ValueType
     request_id: _builtins.str
@@ -198,6 +200,14 @@ class Begin(_message.Message):
     """End is to have its `stop_text`, which can cost the engine time."""
     raw_vectors: _builtins.bool
     """Embeddings are not to be scaled to length 1."""
+    prompt_id: _builtins.bytes
+    """A secret name for the cache that this call leaves behind."""
+    @_builtins.property
+    def last_turn(self) -> Global___LastTurn:
+        """Set if the conversation was on another replica. The agent fetches its cache
+        from there if that is quicker than reading it again; see files.proto.
+        """
+
     def __init__(
         self,
         *,
@@ -214,14 +224,43 @@ class Begin(_message.Message):
         cache_prompt: _builtins.bool = ...,
         names_stop_text: _builtins.bool = ...,
         raw_vectors: _builtins.bool = ...,
+        prompt_id: _builtins.bytes = ...,
+        last_turn: Global___LastTurn | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["last_turn", b"last_turn"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body_size", b"body_size", "cache_prompt", b"cache_prompt", "choice", b"choice", "endpoint", b"endpoint", "event_prefix", b"event_prefix", "merged", b"merged", "movable", b"movable", "names_stop_text", b"names_stop_text", "owner", b"owner", "raw_vectors", b"raw_vectors", "replica", b"replica", "request_id", b"request_id", "whole", b"whole"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body_size", b"body_size", "cache_prompt", b"cache_prompt", "choice", b"choice", "endpoint", b"endpoint", "event_prefix", b"event_prefix", "last_turn", b"last_turn", "merged", b"merged", "movable", b"movable", "names_stop_text", b"names_stop_text", "owner", b"owner", "prompt_id", b"prompt_id", "raw_vectors", b"raw_vectors", "replica", b"replica", "request_id", b"request_id", "whole", b"whole"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Begin: _TypeAlias = Begin  # noqa: Y015
+
+@_typing.final
+class LastTurn(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: _builtins.int
+    PROMPT_ID_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    host: _builtins.str
+    """Empty for this host."""
+    prompt_id: _builtins.bytes
+    tokens: _builtins.int
+    """Of the prompt and the answer."""
+    def __init__(
+        self,
+        *,
+        host: _builtins.str = ...,
+        prompt_id: _builtins.bytes = ...,
+        tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host", b"host", "prompt_id", b"prompt_id", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LastTurn: _TypeAlias = LastTurn  # noqa: Y015
 
 @_typing.final
 class Cancel(_message.Message):

@@ -69,14 +69,23 @@ class FileExchange:
         write: Callable[[pb.FilePiece], Awaitable[None]],
     ) -> None:
         holder = request.holder
-        if all(host.name != holder for host in self._lenders(fetcher, request.id)):
+        prompt = request.prompt if request.HasField("prompt") else None
+        if prompt:
+            # The holder checks the prompt's secret id. No file may be had this way.
+            request.ClearField("id")
+            is_able = holder in self._live.sessions
+        else:
+            is_able = any(host.name == holder for host in self._lenders(fetcher, request.id))
+        if not is_able:
             raise FileError(Code.UNAVAILABLE, "it cannot send that file now")
         if self._sending()[holder] >= _MOST_PER_HOLDER or len(self._transfers) >= _MOST_IN_ALL:
             raise FileError(Code.RESOURCE_EXHAUSTED, "too many copies are under way")
         ticket = secrets.token_hex(16)
         transfer = self._transfers[ticket] = _Transfer(holder)
         try:
-            asked = pb.SendRequest(ticket=ticket, id=request.id, offset=request.offset)
+            asked = pb.SendRequest(
+                ticket=ticket, id=request.id, offset=request.offset, prompt=prompt
+            )
             self._live.sessions[holder].outbox.put(ProxyMessage(send_request=asked))
             await race(_pass_on(transfer, write), _fail_when_holder_leaves(transfer))
         finally:

@@ -1,6 +1,7 @@
 """Gives each request a slot on the replica that should finish it first, now or after a wait."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from outrider_proxy.fleet.replicas import Replica
 from outrider_proxy.fleet.snapshot import Demand, KeepAlive, Use
 from outrider_proxy.routing.caller import caller
 from outrider_proxy.routing.idle_times import IdleTimes
+from outrider_proxy.routing.last_turns import LastTurn, LastTurns
 from outrider_proxy.routing.queue import Queue, Waiter
 from outrider_proxy.routing.replica_load import Forecast, ReplicaLoad, Slot
 from outrider_proxy.routing.replica_pool import ReplicaPool, with_free_slots
@@ -51,6 +53,8 @@ class Dispatcher:
         self._queues: dict[str, Queue] = {}
         self._pool = ReplicaPool(cluster)
         self._idle_times = IdleTimes()
+        self._cluster = cluster
+        self._last_turns = LastTurns()
         cluster.listeners.append(self.refresh)
 
     async def acquire(
@@ -70,6 +74,7 @@ class Dispatcher:
         since = since or now
         if is_retry and now - since > self.limits.seconds:
             raise self._timed_out(model)
+        work.last_turn = self._last_turns.before(model, work.prompt)
         queue = self._queues.get(model)
         if queue is None and (loads := self._pool.candidates(model, requirements)):
             best = min([load.forecast(work, now) for load in loads], key=_cost)
@@ -94,6 +99,11 @@ class Dispatcher:
         """Give a slot back. With `rest`, the replica gets no request for a moment."""
         load, model, now = slot.load, slot.replica.spec.model, time.time()
         load.give_back(slot, end, now)
+        if end and end.prompt_tokens and slot.prompt_id:
+            key, replica = (model, slot.work.prompt.marks[-1]), slot.replica
+            tokens = end.prompt_tokens + end.completion_tokens
+            turn = LastTurn(key, replica.host, replica.id, slot.prompt_id, tokens)
+            self._last_turns.add(turn, replaces=slot.work.last_turn)
         self._idle_times.touch(slot.replica.id, now)
         if rest and not load.is_backing_off:
             load.is_backing_off = True
@@ -239,7 +249,12 @@ class Dispatcher:
 
     def _take(self, work: Work, choice: Forecast, now: float) -> Slot:
         self._idle_times.touch(choice.load.replica.id, now)
-        return choice.load.take(work, choice, now)
+        slot = choice.load.take(work, choice, now)
+        if work.prompt.marks and not slot.replica.spec.attached:
+            slot.prompt_id = secrets.token_bytes(16)
+            if work.last_turn:
+                slot.last_turn = work.last_turn.offer_to(slot.replica, self._cluster)
+        return slot
 
 
 def _choose(

@@ -14,6 +14,9 @@ _SHARING_COST, _SHARING_PRIOR_TOKENS, _MOST_SHARING_COST = 0.5, 100, 2.0
 _DECAY = 0.98
 # A conversation that has been silent for this long is half as likely to go on.
 _HALF_LIFE_SECONDS = 300
+# The share of its answer's time that a conversation must gain to leave its cache. A smaller gain
+# comes from loads that have changed by its next turn, while the engine's lost work stays lost.
+_LOYALTY = 0.5
 
 
 def _stay(code: str, why: str) -> bool:
@@ -36,6 +39,9 @@ class Slot:
     made: int = 0
     # Asks its holder to go on elsewhere, with an error's code and message. False if it cannot.
     leave: Callable[[str, str], bool] = _stay
+    # For `Begin`, which explains them.
+    prompt_id: bytes = b""
+    last_turn: pb.LastTurn | None = None
 
 
 @dataclass(slots=True)
@@ -99,7 +105,15 @@ class ReplicaLoad:
             concurrent, shared = self.slots - 1, (self.slots - 1) * tokens
         answer = (tokens + self.sharing_cost * shared) / self.speed
         harm = concurrent * read + self._eviction_cost(work, match, now)
-        return Forecast(self, match, wait + read + answer + harm, wait, read, answer)
+        cost = wait + read + answer + harm
+        if (
+            match
+            and match.is_sequel
+            and work.last_turn
+            and work.last_turn.replica == self.replica.id
+        ):
+            cost -= _LOYALTY * answer * self._cache.likely_tokens(match) / match.tokens
+        return Forecast(self, match, cost, wait, read, answer)
 
     def take(self, work: Work, forecast: Forecast, now: float) -> Slot:
         concurrent, read = len(self.held) + self.from_other_proxies, forecast.read

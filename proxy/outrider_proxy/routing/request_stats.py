@@ -7,6 +7,7 @@ from typing import Any
 
 from outrider_protos.v1 import relay_pb2 as pb
 from outrider_proxy.routing.caller import caller
+from outrider_proxy.routing.last_turns import LastTurn
 from outrider_proxy.routing.prompt_cache import Prompt
 
 # Each request weighs this much less than the next, so about the last fifty count.
@@ -20,6 +21,8 @@ class Work:
     prompt: Prompt
     # The most tokens that its answer can have.
     limit: float = 0
+    # The dispatcher looks this up.
+    last_turn: LastTurn | None = None
 
 
 NO_WORK = Work(Prompt(0))

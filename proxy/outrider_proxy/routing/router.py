@@ -173,6 +173,8 @@ class _Attempts:
             raw_vectors=job.raw_vectors,
             owner=caller().owner,
             cache_prompt=job.body.get("cache_prompt") is not False,
+            prompt_id=slot.prompt_id,
+            last_turn=slot.last_turn,
             merged=not sink.is_live,
             movable=is_resumable and not self._may_stall,
         )

@@ -56,6 +56,7 @@ def launcher(started, tmp_path):
         settings=AgentSettings(tmp_path),
         threads=1,
         pool=None,
+        prompts=MagicMock(),
     )
     return EngineLauncher(inventory, DeviceActivity(), tmp_path)
 

@@ -45,7 +45,9 @@ async def test_a_busy_replica_does_not_count_as_a_place_where_a_request_resumed(
     async def acquire(*_, **__):
         host, frame = next(answers)
         replica = SimpleNamespace(id="r", host=host, spec=SimpleNamespace(attached=None))
-        return SimpleNamespace(replica=replica, relay=Answering(frame))
+        return SimpleNamespace(
+            replica=replica, relay=Answering(frame), prompt_id=b"", last_turn=None
+        )
 
     def nothing(*_, **__):
         return None

@@ -17,7 +17,6 @@ from outrider_agent.engines.llama_cpp.client import (
 )
 from outrider_agent.engines.llama_cpp.events import Timings
 from outrider_agent.engines.llama_cpp.slots.embedding_turns import EmbeddingTurns
-from outrider_agent.engines.llama_cpp.slots.saved_prompts import SavedPrompts
 from outrider_agent.engines.llama_cpp.slots.table import SlotTable
 from outrider_protos.v1 import relay_pb2 as pb
 from outrider_protos.v1.replica_pb2 import RunConfig
@@ -37,18 +36,15 @@ class LlamaCppAdapter(EngineAdapter):
         client: EngineClient,
         config: RunConfig,
         arguments: Sequence[str],
-        kv_mib: Callable[[], float],
+        slots: SlotTable,
         infill_markers: Callable[[], Mapping[str, int]] = dict,
     ) -> None:
-        """`arguments` are the operator's. The functions give what the engine has logged so far."""
+        """`arguments` are the operator's. The function gives what the engine has logged so far."""
         self._client = client
         self._config = config
         self._template = ChatTemplate(lambda chat: tokenizer.render(client, chat))
         self._infill = infill.InfillPrompts(client, config.context, arguments, infill_markers)
-        self._saved = SavedPrompts(
-            client, lambda: kv_mib() / (config.context * config.slots), arguments
-        )
-        self._slots = SlotTable(client, config.slots, self._saved)
+        self._slots = slots
         self._embeddings = EmbeddingTurns(client, config)
 
     @property
@@ -134,7 +130,7 @@ class LlamaCppAdapter(EngineAdapter):
         return await self._client.progress_mark()
 
     async def stop(self) -> None:
-        self._saved.close()
+        await self._slots.close()
         await self._client.close()
 
     async def _fit(self, endpoint: pb.Endpoint.ValueType, body: Body) -> Fitted:

@@ -20,6 +20,7 @@ _DRAFT_BEGINS = re.compile(r": (loading draft model '|creating MTP draft context
 _NO_SPECULATION = re.compile(
     r"speculative decoding not supported.*|failed to initialize speculative decoding.*"
 )
+_ORIGINAL_CONTEXT = re.compile(r"print_info: n_ctx_orig_yarn += (\d{1,9})$")
 # Lines that quote the model file, whose words must not pass for the engine's.
 _QUOTES_MODEL = re.compile(r"llama_model_loader: - |print_info: |load: +(- \d|control)")
 # Lines about one request. They can quote its prompt or answer, and say nothing of the engine.
@@ -55,6 +56,8 @@ class LoadLog:
         # What the engine said, if it was given a draft and runs without.
         self.no_speculation: str | None = None
         self._is_of_draft = False
+        # The context that the model had before any RoPE scaling. 0 until logged.
+        self.original_context = 0
         self.out_of_memory = False
         self.no_kernels = False
         self.cause: str | None = None
@@ -78,6 +81,8 @@ class LoadLog:
     def feed(self, line: str) -> None:
         if (found := _INFILL_MARKER.search(line)) and not self._is_of_draft:
             self.infill_markers[found[1]] = int(found[2])
+        if found := _ORIGINAL_CONTEXT.search(line):
+            self.original_context = int(found[1])
         if _QUOTES_MODEL.search(line) or _QUOTES_REQUEST.search(line):
             return
         if found := _BUFFER.search(line):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-# For each replica, in RAM. The engine's own cache, of 8 GiB by default, is off.
+# For the host's saved prompts, in RAM. The engine's own cache, of 8 GiB by default, is off.
 PROMPT_CACHE_MIB = 256
 # Each copies a slot's recurrent or sliding-window state to RAM. The default is 32.
 CHECKPOINTS_PER_SLOT = 4

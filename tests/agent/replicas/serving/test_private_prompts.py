@@ -55,8 +55,9 @@ async def test_one_owner_keeps_more_conversations_than_slots_and_none_is_on_disk
     for expected in (0, len(LONG)):
         for prompt in prompts:
             assert (await one_slot.generate(prompt=prompt)).end.cached_tokens == expected
-    saved = [each for each in engine.directory.iterdir() if each.name not in ("log", "e.sock")]
-    assert [str(each.resolve()).startswith("/memfd:") for each in saved] == [True, True]
+    saved = [each.memory.path.resolve() for each in one_slot.slots.saved.of("ann")]
+    assert [str(each).startswith("/memfd:") for each in saved] == [True, True]
+    assert {each.name for each in engine.directory.iterdir()} == {"log", "e.sock"}
 
 
 async def test_requests_that_name_no_owner_reuse_nothing(one_slot):
@@ -105,8 +106,7 @@ async def test_saved_prompts_stay_within_their_limit_and_the_oldest_go(smol_gguf
         async with served(engine, arguments=["cache_ram_mib=1"]) as replica:
             for owner in ("ann", "bob", "cy"):
                 await replica.generate(owner, prompt=LONG[:32])
-            files = [each for each in engine.directory.iterdir() if each.is_symlink()]
-            assert 0 < sum(each.stat().st_size for each in files) < 2**20
+            assert [len(replica.slots.saved.of(each)) for each in ("ann", "bob")] == [0, 1]
             ends = [(await replica.generate(each, prompt=LONG[:32])).end for each in ("bob", "ann")]
     assert [each.cached_tokens for each in ends] == [31, 0]
 

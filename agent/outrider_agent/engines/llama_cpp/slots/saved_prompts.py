@@ -1,154 +1,190 @@
-"""Prompts that had to leave an engine's slot, kept in RAM with their owners.
+"""Saves one engine's slots into the host's store of prompts, and restores them from it.
 
 The engine's own cache in RAM is common to all callers, so it is off. The engine saves a slot to a
-file instead. That file is a link to memory of the agent's, so no prompt reaches a disk, and none
-outlives the agent.
+file instead. That file is a link to memory of the agent's, so the engine writes to no disk.
 """
 
+import asyncio
 import contextlib
-import os
 import secrets
 import sys
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import msgspec
 import structlog
 
 from outrider_agent.engines.adapter import EngineError
-from outrider_agent.engines.llama_cpp import tuning
 from outrider_agent.engines.llama_cpp.client import EngineClient
+from outrider_agent.prompts.cached_prompt import LEAST_TOKENS, CachedPrompt
+from outrider_agent.prompts.carrying import Carrier
+from outrider_agent.prompts.files import MemoryFile
+from outrider_agent.prompts.rates import Rate
+from outrider_agent.prompts.store import SavedPrompt
 from outrider_protos.v1 import relay_pb2 as pb
 
-MIB = 1024 * 1024
-_MOST_PROMPTS = 32
 # For the route that infills use, the only one that takes token ids from a model with a projector.
 _ONE_TOKEN = b'{"prompt":[0],"max_tokens":1,"grammar":"root ::= [ -~]*"}'
+# An engine that moves state more slowly than this may be frozen.
+_SLOWEST_BYTES_PER_SECOND = 50e6
+_EXCUSE_SECONDS = 0.1
+_MOST_FAILURES = 3
 
 log = structlog.get_logger()
 
 
-@dataclass(frozen=True, slots=True)
-class CachedPrompt:
-    """A prompt and its answer, as the engine has computed them for one owner."""
+@dataclass(frozen=True)
+class ReadyEngine:
+    """What is known of an engine once it has loaded."""
 
-    owner: str
-    # The start of the request's JSON for it, to recognise it by.
-    text: bytes
-    # As much of that as a request must share for reuse to be worth a slot.
-    start: bytes
-    prompt_tokens: int
-    # With the answer's.
-    tokens: int
+    # Equal for the engines that can use each other's state.
+    fingerprint: bytes
+    context: int
+    # Of the KV cache. With 0, for unknown, nothing is saved.
+    bytes_per_token: float
+    # The measured time to read a token of a prompt.
+    seconds_per_token: Callable[[], float]
+    # Tells the watchdog that the engine's silence has a reason.
+    excuse: Callable[[], None] = lambda: None
 
 
-@dataclass(eq=False, slots=True)
-class SavedPrompt:
-    prompt: CachedPrompt
-    size: int
-    path: Path
-    descriptor: int
-    # The engine is writing or reading it, or is about to.
-    is_in_use: bool = True
+class _Timings(msgspec.Struct):
+    save_ms: float = 0
+
+
+class _Reply(msgspec.Struct):
+    n_saved: int = 0
+    n_written: int | None = None
+    timings: _Timings = msgspec.field(default_factory=_Timings)
 
 
 class SavedPrompts:
-    def __init__(
-        self, client: EngineClient, mib_per_token: Callable[[], float], arguments: Sequence[str]
-    ) -> None:
-        """`mib_per_token` is the KV cache's. If it is 0, for unknown, nothing is saved."""
+    def __init__(self, client: EngineClient, carrier: Carrier) -> None:
+        self.engine = ReadyEngine(b"", 0, 0, lambda: 0)
+        self.store = carrier.store
         self._client = client
-        self._limit = tuning.prompt_cache_mib(arguments) * MIB if sys.platform == "linux" else 0
-        self._mib_per_token = mib_per_token
-        # The least recently used first.
-        self._saved: list[SavedPrompt] = []
+        self._carrier = carrier
+        self._rate = Rate(1e9)
+        self._failures = 0
         self._too_many_tokens = sys.maxsize
+        # What this engine has written or read, and the store still keeps.
+        self._touched: set[SavedPrompt] = set()
 
     def of(self, owner: str) -> list[SavedPrompt]:
-        return [each for each in self._saved if each.prompt.owner == owner and not each.is_in_use]
+        found = self.store.of(owner, self.engine.fingerprint)
+        return [each for each in found if each.prompt.tokens <= self.engine.context]
 
-    def has_room_for(self, prompt: CachedPrompt) -> bool:
-        in_use = sum(each.size for each in self._saved if each.is_in_use)
-        size = self._size_of(prompt)
-        return prompt.tokens < self._too_many_tokens and 0 < size < self._limit - in_use
+    def can_save(self, prompt: CachedPrompt) -> bool:
+        return (
+            LEAST_TOKENS <= prompt.tokens < self._too_many_tokens
+            and self._failures < _MOST_FAILURES
+            and self.store.has_room_for(self._size_of(prompt))
+        )
 
-    async def save(self, slot: int, prompt: CachedPrompt) -> None:
-        """Saves a slot if there is room. Must not be cancelled: the engine would still write."""
-        if not self.has_room_for(prompt):
-            return
-        saved = None
+    def is_worth_saving(self, prompt: CachedPrompt, lost_tokens: float) -> bool:
+        """Whether saving and restoring it is quicker than reading the tokens that would be lost."""
+        seconds = 2 * self._rate.seconds_for(self._size_of(prompt))
+        return seconds < lost_tokens * self.engine.seconds_per_token()
+
+    def is_worth_restoring(self, saved: SavedPrompt, gained_tokens: float) -> bool:
+        seconds = self._rate.seconds_for(saved.size)
+        if not saved.memory:
+            seconds += self.store.disk_rate.seconds_for(saved.size)
+        return seconds < gained_tokens * self.engine.seconds_per_token()
+
+    def reserve(self, prompt: CachedPrompt) -> SavedPrompt | None:
+        """Room for a prompt, which the caller must `save`. Requests for it now wait for that."""
+        if not self.can_save(prompt):
+            return None
+        return self.store.add(prompt, self.engine.fingerprint, self._size_of(prompt))
+
+    async def save(self, slot: int, saved: SavedPrompt) -> None:
+        """Cancel this only when the engine is about to end: it would still write."""
+        assert saved.memory is not None
+        size = None
+        self._touch(saved)
         try:
-            saved = self._add(prompt)
-            self._trim()
-            await self._ask(slot, "save", saved)
+            with self._excused(saved.size / _SLOWEST_BYTES_PER_SECOND):
+                reply = await self._ask(slot, "save", saved.memory)
+            self._failures = 0
+            # With a unified KV cache, the engine may have cleared an idle slot.
+            if reply.n_saved:
+                size = reply.n_written or saved.memory.path.stat().st_size
+                self._rate.note(size, reply.timings.save_ms / 1000)
+                if size > saved.size and not self.store.has_room_for(size - saved.size):
+                    # Recurrent state and checkpoints were not in the estimate.
+                    self._too_many_tokens, size = saved.prompt.tokens, None
         except (EngineError, OSError) as error:
             # Older engines cannot save the slots of a model that reads images.
-            log.info("prompts are not saved beyond the slots", reason=str(error))
-            self._limit = 0
-        if saved:
-            saved.size, saved.is_in_use = os.fstat(saved.descriptor).st_size, False
-            if saved.size > self._limit:
-                # Recurrent state and checkpoints were not in the estimate.
-                self._too_many_tokens = prompt.tokens
-                self._drop(saved)
-        self._trim()
+            log.info("a prompt was not saved", reason=str(error))
+            self._failures += 1
+        finally:
+            self.store.finish(saved, size)
 
-    async def restore(self, slot: int, saved: SavedPrompt, *, keep: bool) -> bool:
-        """Whether the slot now holds it. Must not be cancelled, as `save`."""
+    async def restore(self, slot: int, saved: SavedPrompt) -> bool:
+        """Whether the slot now has a prompt that the caller holds. To be cancelled as `save` is."""
         try:
-            if not self._limit:
+            with self._excused(saved.size / _SLOWEST_BYTES_PER_SECOND):
+                memory = await self.store.read(saved)
+            if not memory:
                 return False
+            self._touch(saved)
             # Older engines restore a slot and keep its last owner's checkpoints. This erases them.
             await self._client.on_slot(slot, reuse=False).whole(pb.ENDPOINT_INFILL, _ONE_TOKEN)
-            await self._ask(slot, "restore", saved)
-        except EngineError:
-            keep = False
+            with self._excused(saved.size / _SLOWEST_BYTES_PER_SECOND):
+                await self._ask(slot, "restore", memory)
+        except (EngineError, OSError) as error:
+            log.info("a prompt was not restored", reason=str(error))
+            self.store.drop(saved)
             return False
-        finally:
-            saved.is_in_use = False
-            if keep:
-                self._saved.sort(key=lambda each: each is saved)
-            else:
-                self._drop(saved)
-            self._trim()
         return True
 
-    def close(self) -> None:
-        self._limit = 0
-        self._trim()
+    async def fetch(self, last: pb.LastTurn, owner: str, text: bytes, at_hand: float) -> None:
+        """Bring a request's last turn into the store, if that beats building on what is at hand."""
+        engine = self.engine
+        if not last.host:
+            self.store.find(last.prompt_id, owner, engine.fingerprint)
+            return
+        prompt = CachedPrompt(owner, text, last.tokens, last.tokens, last.prompt_id)
+        size = self._size_of(prompt)
+        seconds = (last.tokens - at_hand) * engine.seconds_per_token()
+        seconds -= self._rate.seconds_for(size)
+        if last.tokens <= engine.context:
+            with self._excused(seconds):
+                await self._carrier.fetch(last.host, prompt, engine.fingerprint, size, seconds)
 
-    async def _ask(self, slot: int, action: str, saved: SavedPrompt) -> None:
-        body = msgspec.json.encode({"filename": saved.path.name})
-        await self._client.ask(f"/slots/{slot}?action={action}", body, msgspec.Raw)
+    def discard(self) -> None:
+        """Drop what a failed engine wrote, which may be wrong, or read, which may be the cause."""
+        self.store.drop(*self._touched)
 
-    def _add(self, prompt: CachedPrompt) -> SavedPrompt:
-        if sys.platform != "linux":
-            raise OSError("This system has no files in memory.")
-        path, size = self._client.directory / secrets.token_hex(8), self._size_of(prompt)
-        saved = SavedPrompt(prompt, size, path, os.memfd_create("outrider-prompt"))
-        self._saved.append(saved)
+    def _touch(self, saved: SavedPrompt) -> None:
+        self._touched = {each for each in self._touched if not each.is_dropped} | {saved}
+
+    async def _ask(self, slot: int, action: str, memory: MemoryFile) -> _Reply:
+        # The link must not outlast the file, because its descriptor's number will be used again.
+        link = self._client.directory / secrets.token_hex(8)
+        link.symlink_to(memory.path)
         try:
-            # Not getpid(), which in a namespace may be another process's number in /proc.
-            path.symlink_to(Path("/proc/self/fd").resolve() / str(saved.descriptor))
-        except OSError:
-            self._drop(saved)
-            raise
-        return saved
+            body = msgspec.json.encode({"filename": link.name})
+            return await self._client.ask(f"/slots/{slot}?action={action}", body, _Reply)
+        finally:
+            link.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _excused(self, seconds: float) -> Iterator[None]:
+        """Keep the watchdog from counting the block as silence, for at most this long."""
+        until = time.monotonic() + seconds
+
+        async def excuse() -> None:
+            while await asyncio.sleep(_EXCUSE_SECONDS, True) and time.monotonic() < until:
+                self.engine.excuse()
+
+        task = asyncio.create_task(excuse())
+        try:
+            yield
+        finally:
+            task.cancel()
 
     def _size_of(self, prompt: CachedPrompt) -> int:
-        return int(prompt.tokens * self._mib_per_token() * MIB)
-
-    def _trim(self) -> None:
-        for oldest in [each for each in self._saved if not each.is_in_use]:
-            size = sum(each.size for each in self._saved)
-            if size < self._limit and len(self._saved) <= _MOST_PROMPTS:
-                return
-            self._drop(oldest)
-
-    def _drop(self, saved: SavedPrompt) -> None:
-        """Frees it. The link goes first, because the descriptor's number will be used again."""
-        self._saved.remove(saved)
-        with contextlib.suppress(FileNotFoundError):
-            saved.path.unlink()
-        os.close(saved.descriptor)
+        return int(prompt.tokens * self.engine.bytes_per_token)

@@ -9,22 +9,22 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import msgspec
 
 from outrider_agent.engines.adapter import Body
 from outrider_agent.engines.llama_cpp.client import EngineClient
 from outrider_agent.engines.llama_cpp.events import Timings
-from outrider_agent.engines.llama_cpp.slots.saved_prompts import (
-    CachedPrompt,
-    SavedPrompt,
-    SavedPrompts,
-)
+from outrider_agent.engines.llama_cpp.slots.saved_prompts import ReadyEngine, SavedPrompts
+from outrider_agent.prompts.cached_prompt import LEAST_TOKENS, CachedPrompt
+from outrider_agent.prompts.carrying import Carrier
+from outrider_agent.prompts.store import SavedPrompt
 from outrider_protos.v1 import relay_pb2 as pb
 
-# Fewer tokens than this are read again as fast as they are saved or restored.
-_LEAST_TOKENS = 32
+# The longest that saving holds up an engine's end.
+_LAST_SAVES_SECONDS = 2.0
 _LONGEST_TEXT = 512 * 1024
 # A request that was cancelled unanswered may still enter its slot once the engine has parsed it.
 # This is several times what parsing takes.
@@ -58,6 +58,14 @@ class Lease:
     timings: Timings | None = None
 
 
+class _Choice(NamedTuple):
+    slot: _Slot
+    # To be put into the slot first.
+    saved: SavedPrompt | None
+    # How many the request should find there.
+    tokens: float
+
+
 class _Request(msgspec.Struct):
     tools: msgspec.Raw = msgspec.Raw()
     messages: msgspec.Raw = msgspec.Raw()
@@ -68,32 +76,60 @@ _decode_request = msgspec.json.Decoder(_Request).decode
 
 
 class SlotTable:
-    def __init__(self, client: EngineClient, count: int, saved: SavedPrompts) -> None:
+    def __init__(self, client: EngineClient, count: int, carrier: Carrier) -> None:
+        self.saved = SavedPrompts(client, carrier)
         self._client = client
         self._slots = [_Slot(number) for number in range(count)]
-        self._saved = saved
+        self._swaps: set[asyncio.Task[bool]] = set()
 
     @property
     def tokens(self) -> list[int]:
         return [slot.tokens for slot in self._slots]
 
+    def open(self, engine: ReadyEngine) -> None:
+        """Begin to save and restore prompts."""
+        self.saved.engine = engine
+        self.saved.store.engines.add(self._save_for_another_engine)
+
+    async def save_all(self) -> None:
+        """Save the idle slots before the engine ends, the latest first, while there is time."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_SAVES_SECONDS):
+                for slot in sorted(self._slots, key=lambda each: -each.used_at):
+                    leaving, slot.held = slot.held, None
+                    await self._swap(slot, leaving)
+
+    async def close(self) -> None:
+        """Give up the saves and restores that are under way. The engine must end next."""
+        self.saved.store.engines.discard(self._save_for_another_engine)
+        # A task that has not begun would be cancelled without giving back what it holds.
+        await asyncio.sleep(0)
+        for swap in self._swaps:
+            swap.cancel()
+        await asyncio.gather(*self._swaps, return_exceptions=True)
+
     @contextlib.asynccontextmanager
     async def for_request(self, begin: pb.Begin, body: Body) -> AsyncIterator[Lease]:
         """Takes a free slot. The caller sees to it that there is one."""
-        owner, now = begin.owner, time.monotonic()
+        owner, may_reuse = begin.owner, begin.cache_prompt
         text = _text_of(body) if owner else b""
-        slot, saved = self._choose(owner if begin.cache_prompt else None, text)
+        if may_reuse and owner and begin.HasField("last_turn"):
+            await self.saved.fetch(begin.last_turn, owner, text, self._choose(owner, text).tokens)
+        slot, saved, _ = self._choose(owner if may_reuse else None, text)
         before, slot.held, slot.is_taken = slot.held, None, True
         if slot.late:
+            now = time.monotonic()
             slot.late = {each: until for each, until in slot.late.items() if until > now}
         is_private = not (slot.late and slot.late.keys() - {owner})
-        own = before if before and before.owner == owner and begin.cache_prompt else None
-        leaving = None if own and not saved and _mostly_survives(own, text) else before
+        own = before if before and before.owner == owner and may_reuse and not saved else None
+        is_chat = begin.endpoint == pb.ENDPOINT_CHAT
+        leaving = (
+            before if before and self._is_missed(before, text if own else b"", is_chat) else None
+        )
         lease = None
         try:
-            if saved:
-                own = None
-            if await self._swap(slot, leaving, saved, text) and saved:
+            is_kept = bool(saved and self._is_missed(saved.prompt, text, is_chat))
+            if await self._swap(slot, leaving, saved, keep=is_kept) and saved:
                 own = saved.prompt
             reuse = is_private and own is not None
             lease = Lease(self._client.on_slot(slot.number, reuse=reuse, reuse_later=is_private))
@@ -104,7 +140,8 @@ class SlotTable:
                 seconds = _LATE_SECONDS + len(body) / _LATE_BYTES_PER_SECOND
                 slot.late[owner] = max(slot.late.get(owner, 0), slot.used_at + seconds)
             if lease and (timings := lease.timings):
-                own = _cached_prompt(owner, text, timings)
+                read, made = timings.prompt_tokens, max(timings.predicted_n, 0)
+                own = CachedPrompt(owner, text, read, read + made, begin.prompt_id)
             slot.held = own if owner and is_private else None
 
     @contextlib.asynccontextmanager
@@ -114,54 +151,92 @@ class SlotTable:
         leaving, slot.held = slot.held, None
         slot.probes += 1
         try:
-            await self._swap(slot, leaving, None, b"")
+            await self._swap(slot, leaving)
             yield self._client.on_slot(slot.number, reuse=False)
         finally:
             slot.probes -= 1
 
-    def _choose(self, owner: str | None, text: bytes) -> tuple[_Slot, SavedPrompt | None]:
-        """A slot, and a saved prompt to put into it first."""
+    def _choose(self, owner: str | None, text: bytes) -> _Choice:
         free = [slot for slot in self._slots if not slot.is_taken]
         best, most = None, 0.0
         for slot in free:
             held = slot.held
-            if held and held.owner == owner and (shared := _shared_tokens(held, text)) > most:
-                can_move = shared >= _LEAST_TOKENS and self._saved.has_room_for(held)
-                if 2 * shared >= held.tokens or can_move:
-                    best, most = slot, shared
-        best_saved, most = None, most + _LEAST_TOKENS
-        for saved in self._saved.of(owner) if owner else ():
-            if (shared := _shared_tokens(saved.prompt, text)) >= most:
+            if not (held and held.owner == owner and (shared := held.shared_tokens(text)) > most):
+                continue
+            if 2 * shared >= held.tokens or (shared >= LEAST_TOKENS and self.saved.can_save(held)):
+                best, most = slot, shared
+        best_saved, in_slot = None, most
+        for saved in self.saved.of(owner) if owner else ():
+            shared = saved.prompt.shared_tokens(text)
+            is_enough = shared >= most + LEAST_TOKENS or saved.prompt.is_continued_by(text)
+            if (
+                is_enough
+                and shared > most
+                and self.saved.is_worth_restoring(saved, shared - in_slot)
+            ):
                 best_saved, most = saved, shared
         if best and not best_saved:
-            return best, None
+            return _Choice(best, None, most)
         spare = min(free, key=lambda each: (each.held is not None, each.probes, each.used_at))
-        return spare, best_saved
+        return _Choice(spare, best_saved, most)
+
+    def _is_missed(self, prompt: CachedPrompt, text: bytes, is_chat: bool) -> bool:
+        """Whether a prompt needs a copy of its own when a request with this text builds on it.
+
+        A chat does even if it loses little: another with the same system prompt takes its history.
+        """
+        lost = prompt.tokens - prompt.shared_tokens(text)
+        return (is_chat or 2 * lost > prompt.tokens) and self.saved.is_worth_saving(prompt, lost)
+
+    def _save_for_another_engine(self, prompt_id: bytes) -> None:
+        for slot in self._slots:
+            if (held := slot.held) and held.id == prompt_id:
+                # Its conversation has gone, so this slot is the first to be used again.
+                slot.held, slot.used_at = replace(held, id=b""), 0
+                self._begin_swap(slot, held, None, keep=False)
 
     async def _swap(
-        self, slot: _Slot, leaving: CachedPrompt | None, saved: SavedPrompt | None, text: bytes
+        self,
+        slot: _Slot,
+        leaving: CachedPrompt | None,
+        saved: SavedPrompt | None = None,
+        *,
+        keep: bool = False,
     ) -> bool:
         """Saves what leaves the slot, and says whether `saved` was restored into it."""
-        if leaving and not (leaving.tokens >= _LEAST_TOKENS and self._saved.has_room_for(leaving)):
-            leaving = None
-        earlier = slot.swap
-        if not (leaving or saved or (earlier and not earlier.done())):
-            return False
+        swap = self._begin_swap(slot, leaving, saved, keep=keep)
+        return await asyncio.shield(swap) if swap else False
+
+    def _begin_swap(
+        self, slot: _Slot, leaving: CachedPrompt | None, saved: SavedPrompt | None, *, keep: bool
+    ) -> asyncio.Task[bool] | None:
+        store, earlier = self.saved.store, slot.swap
+        if saved:
+            store.hold(saved)
+        room = self.saved.reserve(leaving) if leaving else None
+        if not (room or saved or (earlier and not earlier.done())):
+            return None
 
         async def swap() -> bool:
-            if earlier:
-                await asyncio.wait([earlier])
-            if leaving:
-                await self._saved.save(slot.number, leaving)
-            if not saved:
-                return False
-            keep = not _mostly_survives(saved.prompt, text)
-            return await self._saved.restore(slot.number, saved, keep=keep)
+            try:
+                if earlier:
+                    await asyncio.wait([earlier])
+                if room:
+                    await self.saved.save(slot.number, room)
+                is_restored = saved is not None and await self.saved.restore(slot.number, saved)
+                if saved and is_restored and not keep:
+                    store.drop(saved)
+                return is_restored
+            finally:
+                if room and not room.written.is_set():
+                    store.finish(room, None)
+                if saved:
+                    store.release(saved)
 
-        if saved:
-            saved.is_in_use = True
         slot.swap = asyncio.create_task(swap())
-        return await asyncio.shield(slot.swap)
+        self._swaps.add(slot.swap)
+        slot.swap.add_done_callback(self._swaps.discard)
+        return slot.swap
 
 
 def _text_of(body: Body) -> bytes:
@@ -169,30 +244,3 @@ def _text_of(body: Body) -> bytes:
     request = _decode_request(body)
     prompt = memoryview(request.messages or request.prompt)[:-1]
     return b"".join((request.tools, prompt[:_LONGEST_TEXT]))[:_LONGEST_TEXT]
-
-
-def _cached_prompt(owner: str, text: bytes, timings: Timings) -> CachedPrompt:
-    read = timings.prompt_tokens
-    tokens = read + max(timings.predicted_n, 0)
-    start = text[: len(text) * min(_LEAST_TOKENS, tokens // 2) // max(read, 1)]
-    return CachedPrompt(owner, text, start, read, tokens)
-
-
-def _mostly_survives(cached: CachedPrompt, text: bytes) -> bool:
-    return 2 * _shared_tokens(cached, text) >= cached.tokens
-
-
-def _shared_tokens(cached: CachedPrompt, text: bytes) -> float:
-    """An estimate of how many of its tokens a request with this text would reuse, if enough."""
-    if not text.startswith(cached.start):
-        return 0
-    if text.startswith(cached.text):
-        return cached.tokens
-    view, shared, differs = memoryview(cached.text), len(cached.start), len(cached.text)
-    while differs - shared > 1:
-        middle = (shared + differs) // 2
-        if text.startswith(view[shared:middle], shared):
-            shared = middle
-        else:
-            differs = middle
-    return cached.prompt_tokens * shared / len(cached.text)
