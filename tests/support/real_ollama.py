@@ -13,7 +13,7 @@ from tests.support.programs import program
 
 
 class Ollama:
-    def __init__(self, home, store, host="127.0.0.1:0"):
+    def __init__(self, home, store, host="127.0.0.1:0", **variables):
         """`host` is for a command that talks to another server."""
         self.home = home
         self._program = program("ollama")
@@ -23,7 +23,12 @@ class Ollama:
             "OLLAMA_MODELS": str(store),
             "OLLAMA_HOST": host,
             "OLLAMA_NO_CLOUD": "1",
+            **variables,
         }
+
+    @property
+    def url(self):
+        return f"http://{self._environment['OLLAMA_HOST']}"
 
     @contextlib.contextmanager
     def running(self):
@@ -54,10 +59,9 @@ class Ollama:
 
     def post(self, path, body):
         """The status and the JSON."""
-        url = f"http://{self._environment['OLLAMA_HOST']}{path}"
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            response = direct.open(url, json.dumps(body).encode(), timeout=120)
+            response = direct.open(self.url + path, json.dumps(body).encode(), timeout=120)
         except urllib.error.HTTPError as error:
             response = error
         with response:
