@@ -27,6 +27,9 @@ _CAPABILITIES = {
     )
 }
 _MAX_VULKAN_DEVICES = 32
+# Has glibc ask for transparent huge pages. An engine zeroes its whole cache as it starts, which
+# takes over three times as long in small pages.
+_HUGE_PAGES = "glibc.malloc.hugetlb=1"
 
 
 async def probe(kind: str, path: Path | None, environment: Mapping[str, str] = {}) -> Engine:
@@ -59,6 +62,7 @@ def command(engine: Engine, launch: Launch) -> Command:
         )
     masked = replace(launch, arguments=masking.masked_arguments(launch.arguments))
     environment = visibility.pinned(visibility.base_environment(launch.environment), launch.devices)
+    environment.setdefault("GLIBC_TUNABLES", _HUGE_PAGES)
     names = visibility.pinned_names(launch.devices)
     if launch.servers:
         # RDMA would bypass the tunnels.

@@ -106,6 +106,12 @@ def test_secrets_and_stray_settings_are_not_inherited(monkeypatch):
     assert (environment["LD_LIBRARY_PATH"], environment["LLAMA_ARG_MLOCK"]) == ("x", "1")
 
 
+def test_an_engine_asks_for_huge_pages_unless_the_operator_tunes_glibc(monkeypatch):
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
+    assert command().environment["GLIBC_TUNABLES"] == "glibc.malloc.hugetlb=1"
+    assert command(environment={"GLIBC_TUNABLES": ""}).environment["GLIBC_TUNABLES"] == ""
+
+
 def test_experts_stay_in_ram_for_the_leading_blocks():
     layout = Layout(shares=[DeviceShare(layers=9)], cpu_expert_layers=2)
     assert flag(command(device("CUDA", 0), layout=layout), "--n-cpu-moe") == "2"
