@@ -49,7 +49,9 @@ class EvictionPolicy:
         idle = self._now - self._fleet.last_used(replica)
         in_use = self._fleet.is_busy(replica) or replica.spec.model in self._fleet.demand
         enough = policy.turn_seconds if self._waited is None else policy.breath_seconds
-        if not in_use and not self._is_kept(replica) and idle >= enough:
+        # A request that came while it was idle already is most likely its own client's next one.
+        was_idle = self._waited is not None and idle > self._waited
+        if not in_use and not self._is_kept(replica) and (was_idle or idle >= enough):
             return f"it has been idle for {idle:.0f} s and {name} needs its memory"
         if min(self._waited or 0, self._now - replica.ready_at) >= policy.turn_seconds:
             return f"{name} has waited {self._waited:.0f} s for its memory"
