@@ -37,6 +37,8 @@ class EngineProcess(asyncio.SubprocessProtocol):
         self.ended_at: float | None = None
         self._secrets = secrets
         self._was_stopped = False
+        # By its log. Not every engine says so.
+        self.has_loaded = asyncio.Event()
         self.exited = asyncio.Event()
         self._silent = asyncio.Event()
         self._line = b""
@@ -76,6 +78,8 @@ class EngineProcess(asyncio.SubprocessProtocol):
                 if not self.output.is_serving:
                     self._last_lines.append(text[:_LAST_LINE_LENGTH])
                     self.log.feed(text)
+                    if self.log.has_loaded:
+                        self.has_loaded.set()
                 self.output.feed(text)
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:

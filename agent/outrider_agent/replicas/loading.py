@@ -27,6 +27,7 @@ from outrider_agent.replicas.failure import ReplicaError
 from outrider_agent.replicas.logs import EngineLogs
 from outrider_agent.replicas.memory_release import MemoryRelease
 from outrider_agent.replicas.parts.remote_parts import RemoteParts
+from outrider_agent.replicas.proofs import Proofs
 from outrider_protos import ollama_names
 from outrider_protos.engine_flags import parse_flags
 from outrider_protos.errors import OutriderError
@@ -37,7 +38,7 @@ from outrider_protos.v1.model_pb2 import FILE_ROLE_PROJECTOR, FileRole, ModelHea
 
 T = TypeVar("T")
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS, _LAST_POLL_SECONDS = 0.05, 0.005
 # Drivers give a dead process's memory back late, and the next load would find it missing.
 _MEMORY_RETURN_SECONDS = 15.0
 # Streams pause while the engine reads one batch of another request's prompt.
@@ -57,10 +58,11 @@ def components_to_load(model: LocalModel, config: pb.RunConfig) -> dict[FileRole
 
 
 class EngineLauncher:
-    """Gives each engine of this host a private directory, and keeps the engines' logs."""
+    """Gives each engine of this host a private directory, and keeps their logs and proofs."""
 
     def __init__(self, inventory: Inventory, activity: DeviceActivity, scratch: Path) -> None:
         self.logs = EngineLogs()
+        self.proofs = Proofs(inventory.settings.data_dir)
         self._inventory = inventory
         self._activity = activity
         self._scratch = scratch
@@ -132,7 +134,9 @@ class LoadedEngine:
 
         async def come_up(process: EngineProcess) -> T:
             while not await self.adapter.is_up():
-                await asyncio.sleep(_POLL_SECONDS)
+                if process.has_loaded.is_set():
+                    await asyncio.sleep(_LAST_POLL_SECONDS)
+                await wait_for_event(process.has_loaded, _POLL_SECONDS)
             return await check(process)
 
         async with self._activity.loading_on(layout):
@@ -224,7 +228,7 @@ class LoadedEngine:
         """Whether, within this time, the process is gone and its GPUs have its memory back."""
         deadline = time.monotonic() + seconds
         while not (is_released := await self._is_released()) and time.monotonic() < deadline:
-            await asyncio.sleep(4 * _POLL_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
         if self.process:
             self._activity.held_mib.pop(self.process, None)
         return is_released

@@ -12,6 +12,7 @@ from outrider_agent.inventory import Inventory
 from outrider_agent.models.storage.components import LocalModel
 from outrider_agent.models.storage.library import ModelLibrary
 from outrider_agent.models.storage.progress import Phase
+from outrider_agent.replicas.admission import Admission
 from outrider_agent.replicas.device_activity import DeviceActivity
 from outrider_agent.replicas.failure import ReplicaError
 from outrider_agent.replicas.health.checker import HealthChecker
@@ -73,6 +74,7 @@ class Replica:
         self._gate: RequestGate | None = None
         self._files: FileWatch | None = None
         self._start = StartWatch(spec, inventory.settings.frozen_seconds)
+        self._admission = Admission(spec, inventory, launcher.proofs)
         self._is_gone = False
         self._log = log.bind(model=spec.model, replica=spec.id)
 
@@ -107,11 +109,12 @@ class Replica:
         if engine is None or engine.process is None or self._is_gone:
             return None
         is_at_work = server is None or server.watchdog.has_work
+        held = {each: self._admission.grown(each, mib) for each, mib in engine.measured_mib.items()}
         return {
             share.device: Tenant(
                 pids=engine.pids or (engine.process.pid,),
                 planned_mib=share.total_mib,
-                measured_mib=engine.measured_mib.get(share.device),
+                measured_mib=held.get(share.device),
                 is_settled=server is not None and not engine.process.is_ending,
                 worked_at=server.idle_since if server and not is_at_work else time.monotonic(),
                 is_slowed=bool(
@@ -159,6 +162,8 @@ class Replica:
         self._is_gone = True
         if failure and not self._server:
             await self._note_if_own(failure)
+        if self._status.HasField("failure"):
+            await self._admission.forget_proof()
         # The owner's program may take the memory as fast as it comes back.
         has_frozen = self._status.failure.kind == pb.FAILURE_KIND_FROZEN
         is_memory_stuck = has_frozen and not self.withdrawn.is_set()
@@ -166,7 +171,8 @@ class Replica:
             await self._stay_wedged(engine)
 
     async def _serve(self, engine: LoadedEngine) -> None:
-        await engine.check_architecture()
+        if not self._admission.has_run_here:
+            await engine.check_architecture()
         model = await self._fetch()
         files = self._files = await asyncio.to_thread(FileWatch, model)
         self._status.checksums[:] = model.checksums
@@ -188,7 +194,7 @@ class Replica:
                 self._activity,
                 self._on_checked,
             )
-            await prober.admit()
+            await self._admission.admit(prober, model, process.family())
             start.progress()
             is_checked.set()
             return prober
@@ -225,6 +231,7 @@ class Replica:
                 engine.until_exited(),
                 server.watch(self._on_change),
                 health_checker.run(),
+                self._admission.keep_proof(prober, engine),
                 excuse_preparation(watchdog, engine.pids, has_gpu=bool(spec.layout.shares)),
             )
         raise ReplicaError(pb.FAILURE_KIND_CRASHED, f"The engine {process.describe_exit()}.")
@@ -281,6 +288,7 @@ class Replica:
 
     def _on_checked(self, results: pb.ReplicaStatus) -> None:
         self._status.ClearField("probe")
+        self._status.ClearField("postponed")
         self._status.MergeFrom(results)
         self._on_change()
 

@@ -164,6 +164,7 @@ class ReplicaSpec(_message.Message):
     TRIAL_FIELD_NUMBER: _builtins.int
     USUAL_OUTPUT_FIELD_NUMBER: _builtins.int
     ENGINE_ARGS_FIELD_NUMBER: _builtins.int
+    MAY_POSTPONE_PROBES_FIELD_NUMBER: _builtins.int
     PART_OF_FIELD_NUMBER: _builtins.int
     SEAL_FIELD_NUMBER: _builtins.int
     ATTACHED_FIELD_NUMBER: _builtins.int
@@ -183,6 +184,10 @@ class ReplicaSpec(_message.Message):
     """Its place has been in quarantine: test it under load before it is ready."""
     usual_output: Global___Output.ValueType
     """What this model makes of the probe on a healthy device, if that is known."""
+    may_postpone_probes: _builtins.bool
+    """Requests wait for it, and nothing is held against its place. If the agent has
+    no doubt either, it is READY before its probes: see ReplicaStatus.postponed.
+    """
     seal: _builtins.bytes
     """The proxy's proof that it ordered this spec for this host. The agent reports
     it back, and a spec without it is not adopted.
@@ -224,13 +229,14 @@ class ReplicaSpec(_message.Message):
         trial: _builtins.bool = ...,
         usual_output: Global___Output.ValueType = ...,
         engine_args: _abc.Iterable[_builtins.str] | None = ...,
+        may_postpone_probes: _builtins.bool = ...,
         part_of: Global___PartOf | None = ...,
         seal: _builtins.bytes = ...,
         attached: _attached_pb2.Attachment | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "attached", b"attached", "chat_template", b"chat_template", "config", b"config", "layout", b"layout", "manifest", b"manifest", "part_of", b"part_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "attached", b"attached", "chat_template", b"chat_template", "config", b"config", "engine_args", b"engine_args", "id", b"id", "layout", b"layout", "manifest", b"manifest", "model", b"model", "model_digest", b"model_digest", "part_of", b"part_of", "reason", b"reason", "replaces", b"replaces", "seal", b"seal", "trial", b"trial", "usual_output", b"usual_output"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "attached", b"attached", "chat_template", b"chat_template", "config", b"config", "engine_args", b"engine_args", "id", b"id", "layout", b"layout", "manifest", b"manifest", "may_postpone_probes", b"may_postpone_probes", "model", b"model", "model_digest", b"model_digest", "part_of", b"part_of", "reason", b"reason", "replaces", b"replaces", "seal", b"seal", "trial", b"trial", "usual_output", b"usual_output"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__chat_template: _TypeAlias = _typing.Literal["chat_template"]  # noqa: Y015
     _WhichOneofArgType__chat_template: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template"]  # noqa: Y015
@@ -497,6 +503,7 @@ class ReplicaStatus(_message.Message):
     ALLOCATED_MIB_FIELD_NUMBER: _builtins.int
     WITHOUT_FLASH_ATTENTION_FIELD_NUMBER: _builtins.int
     CPU_STEPS_FIELD_NUMBER: _builtins.int
+    POSTPONED_FIELD_NUMBER: _builtins.int
     ATTACHED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     state: Global___ReplicaState.ValueType
@@ -540,11 +547,17 @@ class ReplicaStatus(_message.Message):
 
     @_builtins.property
     def probe(self) -> Global___Probe:
-        """The latest one. The first is part of the load."""
+        """The latest one. The first is part of the load, unless it is postponed."""
 
     @_builtins.property
     def allocated_mib(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """The buffers that the engine says it has allocated, by device id."""
+
+    @_builtins.property
+    def postponed(self) -> Global___PostponedProbes:
+        """Set while it serves with the probes of its load still to come. Until then it
+        has no `probe` and no speeds.
+        """
 
     @_builtins.property
     def attached(self) -> _attached_pb2.AttachedStatus: ...
@@ -569,11 +582,12 @@ class ReplicaStatus(_message.Message):
         allocated_mib: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         without_flash_attention: _builtins.bool = ...,
         cpu_steps: _builtins.int = ...,
+        postponed: Global___PostponedProbes | None = ...,
         attached: _attached_pb2.AttachedStatus | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "_prompt_tokens_per_second", b"_prompt_tokens_per_second", "_tokens_per_second", b"_tokens_per_second", "attached", b"attached", "failure", b"failure", "pid", b"pid", "probe", b"probe", "prompt_tokens_per_second", b"prompt_tokens_per_second", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "_prompt_tokens_per_second", b"_prompt_tokens_per_second", "_tokens_per_second", b"_tokens_per_second", "attached", b"attached", "failure", b"failure", "pid", b"pid", "postponed", b"postponed", "probe", b"probe", "prompt_tokens_per_second", b"prompt_tokens_per_second", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "_prompt_tokens_per_second", b"_prompt_tokens_per_second", "_tokens_per_second", b"_tokens_per_second", "active", b"active", "allocated_mib", b"allocated_mib", "attached", b"attached", "checksums", b"checksums", "cpu_steps", b"cpu_steps", "done_bytes", b"done_bytes", "failure", b"failure", "id", b"id", "measured_mib", b"measured_mib", "pid", b"pid", "probe", b"probe", "prompt_tokens_per_second", b"prompt_tokens_per_second", "runtime", b"runtime", "silent", b"silent", "stalled", b"stalled", "state", b"state", "tokens_per_second", b"tokens_per_second", "total_bytes", b"total_bytes", "without_flash_attention", b"without_flash_attention"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "_prompt_tokens_per_second", b"_prompt_tokens_per_second", "_tokens_per_second", b"_tokens_per_second", "active", b"active", "allocated_mib", b"allocated_mib", "attached", b"attached", "checksums", b"checksums", "cpu_steps", b"cpu_steps", "done_bytes", b"done_bytes", "failure", b"failure", "id", b"id", "measured_mib", b"measured_mib", "pid", b"pid", "postponed", b"postponed", "probe", b"probe", "prompt_tokens_per_second", b"prompt_tokens_per_second", "runtime", b"runtime", "silent", b"silent", "stalled", b"stalled", "state", b"state", "tokens_per_second", b"tokens_per_second", "total_bytes", b"total_bytes", "without_flash_attention", b"without_flash_attention"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pid: _TypeAlias = _typing.Literal["pid"]  # noqa: Y015
     _WhichOneofArgType__pid: _TypeAlias = _typing.Literal["_pid", b"_pid"]  # noqa: Y015
@@ -589,6 +603,30 @@ class ReplicaStatus(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__tokens_per_second) -> _WhichOneofReturnType__tokens_per_second | None: ...
 
 Global___ReplicaStatus: _TypeAlias = ReplicaStatus  # noqa: Y015
+
+@_typing.final
+class PostponedProbes(_message.Message):
+    """The speeds to route by meanwhile: an earlier load's, or one short probe's."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPEED_FIELD_NUMBER: _builtins.int
+    PROMPT_SPEED_FIELD_NUMBER: _builtins.int
+    speed: _builtins.float
+    prompt_speed: _builtins.float
+    def __init__(
+        self,
+        *,
+        speed: _builtins.float = ...,
+        prompt_speed: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_speed", b"prompt_speed", "speed", b"speed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PostponedProbes: _TypeAlias = PostponedProbes  # noqa: Y015
 
 @_typing.final
 class ReplicaLog(_message.Message):

@@ -197,6 +197,7 @@ def _replica(fleet: Fleet, model: Model, replica: Replica) -> Json:
         "other_requests": status.attached.other_requests if spec.attached else None,
         "tokens_per_second": _rounded(status.tokens_per_second),
         "prompt_tokens_per_second": _rounded(status.prompt_tokens_per_second),
+        "probes_postponed": status.postponed is not None,
         "active": status.active,
         "context": replica.context or None,
         "slots": spec.config.slots,

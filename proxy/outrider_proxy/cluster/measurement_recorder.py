@@ -79,8 +79,13 @@ class MeasurementRecorder:
         if (workload := workload_of(state, replica)) is None:
             return
         for footprint in from_reports.footprints(workload, host, replica, self._events.clock()):
-            state.footprints.note(footprint.key, footprint)
-        files = workload.model.files_id
+            # Until it has read a long prompt, an engine may hold less than it will.
+            if not (status.postponed and footprint.key in state.footprints.rows):
+                state.footprints.note(footprint.key, footprint)
+        self._note_output(replica, workload)
+
+    def _note_output(self, replica: Replica, workload: Workload) -> None:
+        state, status, files = self._state, replica.status, workload.model.files_id
         # Only the best outcome is certain to be the model's own, and not a fault's.
         is_best = status.probe and status.probe.output == "recited"
         if is_best and not replica.spec.engine_args and files not in state.outputs.rows:
@@ -151,6 +156,7 @@ class MeasurementRecorder:
         if raised:
             state.baselines.note(key, raised)
         if is_new:
+            self._note_output(replica, workload)
             speed = degradation.solo_speed(probe) if probe else replica.status.tokens_per_second
             # A figure that was scaled up for busy neighbours errs high, so only a low one tells.
             if (

@@ -28,6 +28,11 @@ class Orders:
         # Engine arguments, such as a RoPE scale, can change what the same files answer.
         usual = None if model.settings.engine_args else self._state.outputs.rows.get(model.files_id)
         replica_id = secrets.token_hex(6)
+        quarantines = [
+            each
+            for each in self._state.quarantines.rows.values()
+            if each.applies(action.host, model.name, action.layout)
+        ]
         spec = ReplicaSpec(
             id=replica_id,
             model=model.name,
@@ -39,11 +44,8 @@ class Orders:
             engine_args=model.settings.engine_args,
             reason=action.reason,
             replaces=action.replaces,
-            trial=not action.attached
-            and any(
-                each.needs_trial and each.applies(action.host, model.name, action.layout)
-                for each in self._state.quarantines.rows.values()
-            ),
+            trial=not action.attached and any(each.needs_trial for each in quarantines),
+            may_postpone_probes=action.is_awaited and not quarantines,
             usual_output=usual.output if usual and not action.attached else "unknown",
             attached=action.attached,
         )

@@ -42,8 +42,9 @@ def judge(
     if is_new := was.state != "ready":
         replica = structs.replace(replica, ready_at=now)
         found.append(effects.ReplicaReady(replica))
-    elif status.probe == was.probe:
+    if status.postponed or (not is_new and status.probe == was.probe):
         return replica, found
+    is_new = is_new or was.postponed is not None
     model = state.models.get(replica.spec.model)
     if replica.spec.attached and model and model.digest == replica.spec.model_digest:
         usual = state.baselines.rows.get(degradation.baseline_key(model.files_id, host, replica))

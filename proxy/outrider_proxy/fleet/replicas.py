@@ -166,6 +166,7 @@ class ReplicaSpec(Struct, frozen=True):
     attached: Attachment | None = None
     engine_args: tuple[str, ...] = ()
     part_of: PartOf | None = None
+    may_postpone_probes: bool = False
 
 
 class ReplicaFailure(Struct, frozen=True):
@@ -187,6 +188,13 @@ class Probe(Struct, frozen=True):
     engine_wait_percent: float | None = None
 
 
+class PostponedProbes(Struct, frozen=True):
+    """The speeds to route by until a replica's own are measured."""
+
+    speed: float = 0
+    prompt_speed: float = 0
+
+
 class ReplicaStatus(Struct, frozen=True):
     id: str
     state: ReplicaState = "pending"
@@ -206,6 +214,7 @@ class ReplicaStatus(Struct, frozen=True):
     allocated_mib: dict[str, int] = {}
     without_flash_attention: bool = False
     cpu_steps: int = 0
+    postponed: PostponedProbes | None = None
     attached: AttachedStatus = AttachedStatus()
 
 

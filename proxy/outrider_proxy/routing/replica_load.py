@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from outrider_protos.v1 import relay_pb2 as pb
-from outrider_proxy.fleet.replicas import Replica
+from outrider_proxy.fleet.replicas import PostponedProbes, Replica
 from outrider_proxy.link.calls import RelayLink
 from outrider_proxy.routing.prompt_cache import Held, Match, PromptCache
 from outrider_proxy.routing.request_stats import RequestStats, Work
@@ -73,7 +73,9 @@ class ReplicaLoad:
 
     def follow(self, replica: Replica, relay: RelayLink) -> None:
         self.replica, self.relay, self.speed = replica, relay, speed_of(replica)
-        self._prompt_speed = replica.status.prompt_tokens_per_second or self.speed
+        expected = replica.status.postponed or PostponedProbes()
+        measured = replica.status.prompt_tokens_per_second
+        self._prompt_speed = measured or expected.prompt_speed or self.speed
 
     @property
     def free_slots(self) -> int:
@@ -167,4 +169,5 @@ class ReplicaLoad:
 
 def speed_of(replica: Replica) -> float:
     status = replica.status
-    return status.tokens_per_second or (status.probe.speed if status.probe else 0) or 1
+    known = status.probe or status.postponed
+    return status.tokens_per_second or (known.speed if known else 0) or 1

@@ -16,6 +16,8 @@ class Start(Struct, frozen=True):
     # The id of the replica whose place it takes, if it turns out better.
     replaces: str = ""
     attached: Attachment | None = None
+    # Requests wait for it, and no other replica serves them.
+    is_awaited: bool = False
 
 
 class Stop(Struct, frozen=True):

@@ -49,7 +49,7 @@ def counted(earlier: Moves | None, policy: Policy, now: float) -> Moves:
 
 def may_move(replica: Replica, fleet: Fleet, policy: Policy, now: float) -> bool:
     """Whether a replica's cooldown is over. Each move in a row doubles it."""
-    if replica.ready_at is None:
+    if replica.ready_at is None or replica.status.postponed:
         return False
     if not replica.degraded and now - replica.ready_at < policy.settle_seconds:
         return False

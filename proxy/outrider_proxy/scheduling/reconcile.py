@@ -308,6 +308,10 @@ class _Round:
         reason = reasons.why_chosen(workload, fleet, now, option)
         reason = f"{cause}; {reason}" if cause else reason
         start = Start(model.name, option.host, workload.config, option.layout, reason, replaces)
+        if model.name in fleet.demand and not replaces:
+            start = structs.replace(
+                start, is_awaited=not any(map(self._works, self._replicas(model)))
+            )
         self._actions.append(start)
         self._reserve(choice)
 

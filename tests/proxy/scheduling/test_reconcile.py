@@ -138,6 +138,22 @@ def test_a_pause_between_requests_is_not_idleness():
     assert stopped(world, LATER + POLICY.breath_seconds) == {"a"}
 
 
+def test_a_replica_that_was_idle_when_the_request_came_gives_way_at_once():
+    world = used(running(large("a")), r0=Use(0, LATER - 0.01))
+    assert stopped(asked(world, large("new"), since=LATER)) == {"a"}
+    assert stopped(asked(world, large("new"), since=LATER - 0.02)) == set()
+
+
+def test_a_start_is_awaited_only_while_requests_have_no_other_replica():
+    kept, wanted = small("kept", replicas=1), small("wanted", max_replicas=2)
+    hosts = [host("attic", "3090", "3090")]
+    starts = decided(Start, asked(knowing(running(hosts=hosts), kept), wanted))
+    assert {each.model: each.is_awaited for each in starts} == {"kept": False, "wanted": True}
+    queued = asked(busy(running(wanted, hosts=hosts)), wanted)
+    (second,) = decided(Start, queued, LATER + POLICY.standing_queue_seconds)
+    assert not second.is_awaited
+
+
 def test_a_busy_replica_gives_way_once_both_have_had_a_turn():
     world = busy(running(large("a")))
     assert stopped(asked(world, large("new")), LATER + TURN - 1) == set()

@@ -58,6 +58,7 @@ class LoadLog:
         self._is_of_draft = False
         # The context that the model had before any RoPE scaling. 0 until logged.
         self.original_context = 0
+        self.has_loaded = False
         self.out_of_memory = False
         self.no_kernels = False
         self.cause: str | None = None
@@ -103,6 +104,7 @@ class LoadLog:
         elif _NO_FLASH_ATTENTION.search(line):
             self.without_flash_attention |= not self._is_of_draft
         elif line.rstrip().endswith(": model loaded"):
+            self.has_loaded = True
             # Nothing so far was fatal. From here on, only a crash is a cause.
             self.cause, self.out_of_memory, self.no_kernels = None, False, False
             self._cause_rank, self._is_of_draft = _CAUSES.index(_ANY_ERROR), False

@@ -20,6 +20,9 @@ _DEAR_CACHE_SECONDS, _PUT_OFF_SECONDS = 2.0, 300
 # For requests to end by themselves; then for those that cannot be handed back.
 _CLEARING_SECONDS, _UNMOVABLE_SECONDS = 2.0, 10.0
 _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 15, 900
+# Postponed probes wait for a pause between requests: for this long, and longer to spare a cache.
+_OVERDUE_SECONDS, _LONG_OVERDUE_SECONDS = 120, 900
+_QUIET_SECONDS, _LONGEST_QUIET_SECONDS = 1.0, 16.0
 
 
 class HealthChecker:
@@ -33,7 +36,7 @@ class HealthChecker:
         *,
         may_unload: bool = False,
     ) -> None:
-        """`prober` has admitted the engine. One that `may_unload` is not kept loaded by probes."""
+        """`prober` has let the engine serve. One that `may_unload` is not kept loaded by probes."""
         self._layout = layout
         self._prober = prober
         self._server = server
@@ -41,12 +44,15 @@ class HealthChecker:
         self._activity = activity
         self._schedule = ProbeSchedule(time.monotonic(), may_unload=may_unload)
         self._is_wanted = asyncio.Event()
+        self._began_at = self._asked_at = time.monotonic()
+        self._quiet_seconds = _QUIET_SECONDS
         prober.progress = server.progress
         self._apply_results()
 
     def clears_for_use(self) -> bool:
         """Whether a request may enter now. If not, the check that it waits for has begun."""
-        if self._is_unchecked(time.monotonic()):
+        self._asked_at = time.monotonic()
+        if self._is_unchecked(self._asked_at):
             self._is_wanted.set()
         return not self._is_wanted.is_set()
 
@@ -88,6 +94,9 @@ class HealthChecker:
                 rested_at, rest = time.monotonic() + rest, min(2 * rest, _LONGEST_REST_SECONDS)
             elif self._is_due(now):
                 await race(self._probe(), self._until_busy())
+                # Postponed probes that gave way wait for a longer pause.
+                longer = min(2 * self._quiet_seconds, _LONGEST_QUIET_SECONDS)
+                self._quiet_seconds = longer if self._prober.is_postponed else _QUIET_SECONDS
             elif now - rested_at > _LONGEST_REST_SECONDS:
                 rest = _FIRST_REST_SECONDS
 
@@ -116,19 +125,25 @@ class HealthChecker:
         server, prober = self._server, self._prober
         if server.progress.has_slept or server.has_repeated or server.stream_speed.is_suspect:
             return True
+        if prober.is_postponed:
+            # By the latest request's arrival, so that a long first one is left in peace.
+            limit = _LONG_OVERDUE_SECONDS if self._would_evict() else _OVERDUE_SECONDS
+            return self._asked_at - self._began_at > limit
         # Under constant load only a probe shows a recovery, or the speed of a model that embeds.
         needs_probes = prober.was_slow or prober.timing.tokens_per_second is None
         return needs_probes and now - prober.probed_at > 2 * self._interval
 
     def _is_due(self, now: float) -> bool:
         since = now - self._prober.probed_at
-        if self._server.active or since < self._interval:
+        if self._server.active or (since < self._interval and not self._prober.is_postponed):
             return False
         # A probe would spoil the first measurement of the replica that is loading.
         if self._activity.is_loading_on(self._layout):
             return False
-        quiet = _PUT_OFF_SECONDS if self._would_evict() else min(1, self._interval)
-        is_quiet = now - self._server.idle_since >= quiet
+        quiet = (
+            _PUT_OFF_SECONDS if self._would_evict() else min(self._quiet_seconds, self._interval)
+        )
+        is_quiet = now - max(self._server.idle_since, self._began_at) >= quiet
         return is_quiet and (since > 2 * self._interval or not self._prober.neighbours())
 
     @property

@@ -1,6 +1,7 @@
 """Measures one engine by probes, and publishes the results. `checker.py` decides when."""
 
 import asyncio
+import contextlib
 import dataclasses
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from outrider_agent.replicas.device_activity import DeviceActivity
 from outrider_agent.replicas.failure import ReplicaError
 from outrider_agent.replicas.health.probe import SENTENCE_TOKENS, TOKENS, Timing, probe, warm_up
 from outrider_agent.replicas.health.progress import ProgressMonitor
+from outrider_agent.replicas.health.watchdog import Work
 from outrider_protos.runtime import wait_for_event
 from outrider_protos.v1 import replica_pb2 as pb
 from outrider_protos.v1.model_pb2 import FILE_ROLE_ADAPTER
@@ -31,6 +33,15 @@ _SHORT_PROBE_TOKENS = 8
 _TRIAL_SECONDS = 3.0
 _ALL_CORES_PERCENT = 75
 _EXIT_REPORT_SECONDS = 0.25
+
+
+@dataclasses.dataclass(frozen=True)
+class Findings:
+    """What the probes of a load have shown, for a later load in the same place to go by."""
+
+    timing: Timing
+    probe_seconds: float
+    is_slowed_by_streaming: bool
 
 
 class Prober:
@@ -51,6 +62,9 @@ class Prober:
         self.progress: ProgressMonitor | None = None
         self.best_speed = self.latest_speed = 0.0
         self.probed_at = 0.0
+        # It serves, and `admit` is still to run.
+        self.is_postponed = False
+        self.has_admitted = asyncio.Event()
         self.quickest_seconds = float("inf")
         # Whether sending each token slows the engine: it takes all cores, or this agent carries
         # its traffic to remote parts.
@@ -67,7 +81,7 @@ class Prober:
     async def admit(self) -> None:
         """Warms the engine up and times it. A first run pays for compiling, so it never counts."""
         config = self._spec.config
-        self.best_speed = (await self._probe_at_start(2)).speed
+        self.best_speed = (await self._probe_at_start(2, _SHORT_PROBE_TOKENS)).speed
         timing, result = await self._best_run()
         self.timing = timing
         affordable = _LONG_PROMPT_SECONDS * (timing.prompt_tokens_per_second or 0)
@@ -87,11 +101,46 @@ class Prober:
             await self._fill_slots(max(2, sentences))
         if self._spec.trial or self._is_poor(timing):
             timing, result = await self._best_run()
+        self.is_postponed = False
         self._record(timing, result)
+        self.has_admitted.set()
+
+    async def postpone(self, earlier: Findings | None) -> bool:
+        """Leaves `admit` to the first `measure`, if that is safe. Returns whether it is.
+
+        A GPU can go wrong with nothing changed, so it needs earlier findings and a short probe
+        that agrees with them. For the CPU either one is enough.
+        """
+        if self._has_gpu and not earlier:
+            return False
+        if earlier and self._usual_output == pb.OUTPUT_UNKNOWN:
+            self._usual_output = earlier.timing.output
+        if self._has_gpu or not earlier:
+            began = time.monotonic()
+            if not (
+                timing := await self._short_run(_SLOW * earlier.timing.speed if earlier else 0)
+            ):
+                return False
+            earlier = earlier or Findings(timing, time.monotonic() - began, False)
+        self.timing, self.is_slowed_by_streaming = earlier.timing, earlier.is_slowed_by_streaming
+        self.best_speed = self.latest_speed = speed = self.timing.speed
+        self.probed_at, self.quickest_seconds = time.monotonic(), earlier.probe_seconds
+        self.is_postponed = True
+        prompt_speed = self.timing.prompt_tokens_per_second or 0
+        speeds = pb.PostponedProbes(speed=speed, prompt_speed=prompt_speed)
+        self._publish(pb.ReplicaStatus(postponed=speeds))
+        return True
+
+    def findings(self) -> Findings:
+        timing = dataclasses.replace(self.timing, output=self._usual_output)
+        return Findings(timing, self.quickest_seconds, self.is_slowed_by_streaming)
 
     async def measure(self) -> None:
         """Runs a full probe, repeated if it is poor. Raises on garbage, or if the engine fails."""
-        self._record(*await self._best_run())
+        if self.is_postponed:
+            await self.admit()
+        else:
+            self._record(*await self._best_run())
 
     async def is_unchanged(self) -> bool:
         """Whether a short probe finds the engine about as fast as before, and its output sound."""
@@ -119,19 +168,32 @@ class Prober:
         return (process.cpu_seconds(), process.waited_seconds()) if process else (0, 0)
 
     async def _fill_slots(self, sentences: int) -> None:
-        slots = range(self._spec.config.slots)
-        await asyncio.gather(*(self._probe_at_start(sentences) for _ in slots))
+        # Once it serves, the slots that hold conversations are left alone.
+        free = self._engine.cached_tokens.count(0) if self.is_postponed else self._spec.config.slots
+        await asyncio.gather(*(self._probe_at_start(sentences) for _ in range(free)))
 
     async def _warm_up(self, most_words: int) -> None:
         """Has the usual kernels compiled now, and not while a client waits."""
         for words in sorted({min(each, max(1, most_words)) for each in _WARM_UP_WORDS}):
-            await warm_up(self._engine, words)
+            work = Work(words, whole=True)
+            with self.progress.watching(work) if self.progress else contextlib.nullcontext():
+                await warm_up(self._engine, words)
             self._note_answer()
 
-    async def _probe_at_start(self, sentences: int) -> Timing:
-        timing = await probe(self._engine, sentences, self._note_answer)
+    async def _probe_at_start(self, sentences: int, tokens: int = TOKENS) -> Timing:
+        timing = await self._probe(self._note_answer, tokens, sentences)
         self._note_answer()
         return timing
+
+    async def _short_run(self, least_speed: float) -> Timing | None:
+        """A short probe, if it is sound and fast enough. It gets two tries: the first compiles."""
+        for _ in range(2):
+            timing = await self._probe_at_start(2, _SHORT_PROBE_TOKENS)
+            if self._is_garbage(timing.output):
+                return None
+            if timing.speed > least_speed:
+                return timing
+        return None
 
     async def _best_run(self) -> tuple[Timing, pb.Probe]:
         runs = [await self._run_once(explain=not self._count)]
@@ -209,11 +271,11 @@ class Prober:
         result.speed, result.output = timing.speed, timing.output
         return timing, result
 
-    async def _probe(self, on_token: Callable[[], None], tokens: int) -> Timing:
+    async def _probe(self, on_token: Callable[[], None], tokens: int, sentences: int = 2) -> Timing:
         if self.progress is None:
-            return await probe(self._engine, on_token=on_token)
+            return await probe(self._engine, sentences, on_token, tokens)
         try:
-            return await self.progress.probe(on_token, tokens)
+            return await self.progress.probe(on_token, tokens, sentences)
         except EngineError as error:
             if self._process:
                 # If it has died, its exit says more than our failed request does.

@@ -49,10 +49,10 @@ class ProgressMonitor:
             self._watchdog.end(work, finished=finished)
 
     async def probe(
-        self, on_token: Callable[[], None] = lambda: None, tokens: int = TOKENS
+        self, on_token: Callable[[], None] = lambda: None, tokens: int = TOKENS, sentences: int = 2
     ) -> Timing:
         """Runs a probe under the watchdog."""
-        work = Work(3 * SENTENCE_TOKENS)
+        work = Work((sentences + 1) * SENTENCE_TOKENS, whole=sentences > 2)
 
         def note_token() -> None:
             work.generated += 1
@@ -60,7 +60,7 @@ class ProgressMonitor:
             on_token()
 
         with self.watching(work):
-            return await probe(self._engine, on_token=note_token, tokens=tokens)
+            return await probe(self._engine, sentences, note_token, tokens)
 
     async def run(self, on_change: Callable[[], None]) -> None:
         """Calls `on_change` when a suspicion changes, and raises when the engine has frozen."""
