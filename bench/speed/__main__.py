@@ -7,6 +7,7 @@ import resource
 
 from bench.speed import (
     attached,
+    cold_start,
     conversations,
     freeze,
     idle,
@@ -25,6 +26,7 @@ PARTS = {
     "requests": overhead.requests,
     "tokens": overhead.tokens,
     "model": real_model.throughput,
+    "cold-start": cold_start.first_token,
     "attached": attached.throughput,
     "pool": pool.across_hosts,
     "routing": routing.mixed_speeds,
