@@ -10,7 +10,7 @@ import aiohttp
 import msgspec
 
 from outrider_agent.engines.adapter import EngineError, UnexplainedError
-from outrider_agent.engines.llama_cpp.client import NoRouteError, read_reply
+from outrider_agent.engines.llama_cpp.client import NoRouteError, read_all
 from outrider_agent.engines.masking import mask
 from outrider_agent.settings import Attach
 from outrider_protos.v1.relay_pb2 import CAUSE_GRAMMAR, CAUSE_UNKNOWN
@@ -82,17 +82,17 @@ class ServerClient:
 
     async def get(self, path: str, kind: type[T], query: Mapping[str, str] | None = None) -> T:
         async with self.open(path, None, QUICK, query) as reply:
-            return msgspec.json.decode(await read_reply(reply), type=kind)
+            return msgspec.json.decode(await read_all(reply.content.readany), type=kind)
 
     async def text(self, path: str, query: Mapping[str, str] | None = None) -> bytes:
         async with self.open(path, None, QUICK, query) as reply:
-            return await read_reply(reply)
+            return await read_all(reply.content.readany)
 
     async def post(
         self, path: str, body: Json, kind: type[T], limit: aiohttp.ClientTimeout = _PATIENT
     ) -> T:
         async with self.open(path, body, limit) as reply:
-            return msgspec.json.decode(await read_reply(reply), type=kind)
+            return msgspec.json.decode(await read_all(reply.content.readany), type=kind)
 
     @contextlib.asynccontextmanager
     async def open(
@@ -174,7 +174,11 @@ class ServerClient:
                 "engine_error",
             )
         if status != 200:
-            said = "an HTML page" if is_page else (await read_reply(reply)).decode(errors="replace")
+            said = (
+                "an HTML page"
+                if is_page
+                else (await read_all(reply.content.readany)).decode(errors="replace")
+            )
             with contextlib.suppress(ValueError):
                 said = msgspec.json.decode(said)
             raise self.failure(status, said)

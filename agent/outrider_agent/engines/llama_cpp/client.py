@@ -3,18 +3,16 @@
 import asyncio
 import contextlib
 import copy
-import io
 import re
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Self, TypeVar
 
-import aiohttp
 import msgspec
 
 from outrider_agent.engines.adapter import Body, EngineError, UnexplainedError
+from outrider_agent.engines.llama_cpp.connection import Connection, Connections, UnreachableError
 from outrider_agent.engines.llama_cpp.events import Event, EventSplitter, Fault, NativeEvent
-from outrider_agent.engines.llama_cpp.paced_reading import rest
 from outrider_protos.v1 import relay_pb2 as pb
 
 T = TypeVar("T")
@@ -31,9 +29,7 @@ _PATHS = {
 _LONGEST_REPLY = 64 * 1024 * 1024
 _LARGE_BODY, _PAUSE_SECONDS = 1024 * 1024, 0.003
 _LARGE_BURST = 32 * 1024
-_HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=2)
-# Behind a long prompt on a slow card, minutes of silence are normal.
-_CALL_TIMEOUT = aiohttp.ClientTimeout(total=None, connect=30, sock_read=1800)
+_HEALTH_SECONDS = 2
 # How llama.cpp says that its parser refused the model's answer, now and formerly.
 _UNPARSED = re.compile(r"output that does not match the expected|^Failed to parse input")
 _ABOUT_GRAMMAR = re.compile(r"grammar|schema|parser|sampler", re.I)
@@ -69,14 +65,7 @@ class EngineClient:
         # Added to each request's body.
         self.fields: dict[str, object] = {}
         self._reuse_later = False
-        # The native server drops a kept-alive connection after a stream, so none is reused.
-        connector = aiohttp.UnixConnector(str(socket), force_close=True, limit=0)
-        self._session = aiohttp.ClientSession(
-            "http://localhost",
-            connector=connector,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=("Accept-Encoding", "User-Agent"),
-        )
+        self._engine = Connections(socket)
 
     def on_slot(self, slot: int, *, reuse: bool, reuse_later: bool = False) -> Self:
         """A client whose generations run in that slot.
@@ -89,30 +78,32 @@ class EngineClient:
         return pinned
 
     async def close(self) -> None:
-        await self._session.close()
+        self._engine.close()
 
     async def is_up(self) -> bool:
-        try:
-            async with self._session.get("/health", timeout=_HEALTH_TIMEOUT) as reply:
-                return reply.status == 200
-        except (aiohttp.ClientError, TimeoutError):
-            return False
+        with contextlib.suppress(OSError), contextlib.closing(Connection(self._engine)) as reply:
+            async with asyncio.timeout(_HEALTH_SECONDS):
+                return await reply.request(b"GET", "/health") == 200
+        return False
 
     async def progress_mark(self) -> bytes | None:
         """The state of the slots, which has their counts of tokens."""
-        with contextlib.suppress(aiohttp.ClientError, TimeoutError, ValueError):
-            async with self._session.get("/slots", timeout=_CALL_TIMEOUT) as reply:
-                return await read_reply(reply) if reply.status == 200 else None
+        with (
+            contextlib.suppress(OSError, ValueError),
+            contextlib.closing(Connection(self._engine)) as reply,
+        ):
+            if await reply.request(b"GET", "/slots") == 200:
+                return await read_all(reply.read)
         return None
 
     async def whole(self, endpoint: pb.Endpoint.ValueType, body: Body) -> bytes:
         async with self._post(_PATHS[endpoint], body) as reply:
-            return await read_reply(reply)
+            return await read_all(reply.read)
 
     async def ask(self, path: str, body: Body, kind: type[T]) -> T:
         """Calls one of the routes beside the endpoints, which not every engine has."""
         async with self._post(path, body) as reply:
-            return msgspec.json.decode(await read_reply(reply), type=kind)
+            return msgspec.json.decode(await read_all(reply.read), type=kind)
 
     async def stream(self, endpoint: pb.Endpoint.ValueType, body: Body) -> AsyncGenerator[Event]:
         async with contextlib.aclosing(self.bursts(endpoint, body)) as bursts:
@@ -130,7 +121,7 @@ class EngineClient:
         splitter = EventSplitter()
         decode = _decode_native_event if endpoint == pb.ENDPOINT_INFILL else _decode_event
         async with self._post(_PATHS[endpoint], body) as reply:
-            while received := await reply.content.readany():
+            while received := await reply.read():
                 burst: list[Event] = []
                 for data in splitter.feed(received):
                     if not data or data == b"[DONE]":
@@ -143,52 +134,44 @@ class EngineClient:
                 if not burst:
                     continue
                 yield burst
-                connection = reply.connection
-                if period and connection and connection.transport and _may_rest(burst, received):
-                    await rest(connection.transport, period)
+                # A first token never waits, nor do tokens that might fill the socket meanwhile.
+                if len(received) < _LARGE_BURST and _is_generating(burst[-1]):
+                    if period:
+                        await reply.rest(period)
+                    else:
+                        reply.share_wakings()
 
     @contextlib.asynccontextmanager
-    async def _post(self, path: str, body: Body) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _post(self, path: str, body: Body) -> AsyncIterator[Connection]:
         if self.fields:
             await pause_if_large(body)
             body = with_fields(body, **self.fields)
             self.fields["cache_prompt"] = self._reuse_later
         self.is_unanswered = True
         try:
-            async with self._session.post(
-                path, data=_payload(body), timeout=_CALL_TIMEOUT
-            ) as reply:
+            with contextlib.closing(Connection(self._engine)) as reply:
+                status = await reply.request(b"POST", path, body)
                 self.is_unanswered = False
-                if reply.status == 404:
+                if status == 404:
                     raise NoRouteError(400, "unsupported", f"The engine lacks {path}. Upgrade it.")
-                if reply.status != 200:
-                    raise _explain(_fault_in(await read_reply(reply)), reply.status)
+                if status != 200:
+                    raise _explain(_fault_in(await read_all(reply.read)), status)
                 yield reply
-        except aiohttp.ClientConnectorError as error:
+        except UnreachableError as error:
             raise EngineError(502, "engine_unreachable", "The engine is not there.") from error
-        except (aiohttp.ClientError, TimeoutError) as error:
+        except OSError as error:
             raise EngineError(502, "engine_lost", "The engine stopped answering.") from error
         except (ValueError, RecursionError) as error:
             raise EngineError(502, "engine_error", f"The engine sent nonsense: {error}") from error
 
 
-def _payload(body: Body) -> aiohttp.Payload:
-    """Wraps a body, a large one to be written in pieces: at once it would be copied twice."""
-    if len(body) > _LARGE_BODY:
-        return aiohttp.BytesIOPayload(io.BytesIO(body), content_type="application/json")
-    return aiohttp.BytesPayload(body, content_type="application/json")
+def _is_generating(event: Event) -> bool:
+    return bool(event.timings and event.timings.predicted_n > 0 and not event.prompt_progress)
 
 
-def _may_rest(burst: list[Event], received: bytes) -> bool:
-    """Whether tokens are coming, and slowly enough not to fill the socket during a rest."""
-    last = burst[-1]
-    is_generating = bool(last.timings and last.timings.predicted_n > 0 and not last.prompt_progress)
-    return is_generating and len(received) < _LARGE_BURST
-
-
-async def read_reply(reply: aiohttp.ClientResponse) -> bytes:
+async def read_all(read: Callable[[], Awaitable[bytes]]) -> bytes:
     whole = bytearray()
-    async for received in reply.content.iter_any():
+    while received := await read():
         whole += received
         if len(whole) > _LONGEST_REPLY:
             raise ValueError(f"a reply is longer than {_LONGEST_REPLY} bytes")

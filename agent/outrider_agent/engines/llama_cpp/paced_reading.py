@@ -10,14 +10,23 @@ import sys
 
 
 async def rest(transport: asyncio.Transport, period: float) -> None:
+    if transport.is_closing():
+        return
+    transport.pause_reading()
+    try:
+        await next_period(transport.get_extra_info("socket").fileno(), period)
+    finally:
+        transport.resume_reading()
+
+
+async def next_period(socket: int, period: float) -> None:
     """Waits for a hang-up, or for the period's next multiple, when all streams wake at once."""
-    if sys.platform != "linux" or transport.is_closing():
+    if sys.platform != "linux":
         return
     loop = asyncio.get_running_loop()
     woken = asyncio.Event()
     with select.epoll() as hang_ups:
-        hang_ups.register(transport.get_extra_info("socket"), select.EPOLLRDHUP)
-        transport.pause_reading()
+        hang_ups.register(socket, select.EPOLLRDHUP)
         loop.add_reader(hang_ups, woken.set)
         timer = loop.call_at((loop.time() // period + 1) * period, woken.set)
         try:
@@ -25,4 +34,3 @@ async def rest(transport: asyncio.Transport, period: float) -> None:
         finally:
             timer.cancel()
             loop.remove_reader(hang_ups)
-            transport.resume_reading()

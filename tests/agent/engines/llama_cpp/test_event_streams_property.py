@@ -1,15 +1,16 @@
 """Whatever an engine sends, and wherever the reads end, gives an answer or a clear error."""
 
 import asyncio
-import contextlib
 import itertools
 import json
-from types import SimpleNamespace
+from pathlib import Path
+from unittest.mock import AsyncMock, Mock, patch
 
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from outrider_agent.engines.adapter import EngineError
+from outrider_agent.engines.llama_cpp import client as client_module
 from outrider_agent.engines.llama_cpp.answer import Answer
 from outrider_agent.engines.llama_cpp.client import EngineClient
 from outrider_agent.engines.llama_cpp.events import EventSplitter
@@ -59,17 +60,12 @@ def split(data, positions):
 
 async def outcome(pieces, begin):
     """The real client and `Answer`, with these reads in place of a socket's."""
-    reads = iter(pieces)
+    reply = Mock(request=AsyncMock(return_value=200), read=AsyncMock(side_effect=[*pieces, b""]))
+    with patch.multiple(client_module, Connections=Mock(), Connection=lambda _: reply):
+        return await _outcome(EngineClient(Path("nowhere")), begin)
 
-    async def read():
-        return next(reads, b"")
 
-    @contextlib.asynccontextmanager
-    async def post(*_, **__):
-        yield SimpleNamespace(status=200, content=SimpleNamespace(readany=read), connection=None)
-
-    client = EngineClient.__new__(EngineClient)
-    client._session, client.fields = SimpleNamespace(post=post), {}
+async def _outcome(client, begin):
     answer, chunks = Answer(begin), []
     try:
         async for burst in client.bursts(begin.endpoint, b"{}"):
