@@ -12,7 +12,9 @@ HostState = Literal["healthy", "degraded", "frozen", "lost", "draining", "offlin
 _STALE_SECONDS = 10
 
 
-class Sensors(Struct, frozen=True):
+# Readings are replaced every second and can be in no cycle, so `gc=False` hides them from the
+# collector. In a large fleet they would be most of its work, during which every stream stops.
+class Sensors(Struct, frozen=True, gc=False):
     busy_percent: float | None = None
     memory_busy_percent: float | None = None
     clock_mhz: int | None = None
@@ -31,7 +33,7 @@ class Sensors(Struct, frozen=True):
     process_mib: dict[int, int] = {}
 
 
-class Device(Struct, frozen=True):
+class Device(Struct, frozen=True, gc=False):
     id: str
     name: str = ""
     vendor: str = "other"
@@ -55,7 +57,7 @@ class Device(Struct, frozen=True):
         return self.reading_age_seconds > _STALE_SECONDS
 
 
-class EngineBuild(Struct, frozen=True):
+class EngineBuild(Struct, frozen=True, gc=False):
     id: str
     kind: str = ""
     version: str = ""
@@ -69,7 +71,7 @@ class EngineBuild(Struct, frozen=True):
     rpc_version: str | None = None
 
 
-class PoolPath(Struct, frozen=True):
+class PoolPath(Struct, frozen=True, gc=False):
     """The defaults stand for a path that has not been measured: wired gigabit Ethernet."""
 
     host: str = ""
@@ -90,7 +92,7 @@ class Pool(Struct, frozen=True, dict=True):
         return {each.host: each for each in self.paths}
 
 
-class HostReading(Struct, frozen=True):
+class HostReading(Struct, frozen=True, gc=False):
     cpu_name: str = ""
     cpu_threads: int = 0
     cpu_percent: float | None = None
@@ -124,7 +126,7 @@ class HostReading(Struct, frozen=True):
         return names | {each.id.lower(): each.id for each in self.devices}
 
 
-class Host(Struct, frozen=True):
+class Host(Struct, frozen=True, gc=False):
     name: str
     state: HostState = "healthy"
     reading: HostReading = HostReading()
