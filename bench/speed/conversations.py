@@ -9,13 +9,14 @@ from time import monotonic
 import uvloop
 
 from bench.speed import client
-from bench.speed.report import Report
+from bench.speed.report import Report, shown
 from bench.speed.rig import MODEL, Rig, Target, as_target
 from tests.support.paced_engine import Pacing
 from tests.support.smol import smol_gguf
 
 REPLICAS, SLOTS, CHATS = 4, 4, 12
-_HEADER = ("Through", "Reusable tokens", "From cache", "Mean seconds a turn")
+SYSTEM_WORDS = 300
+_HEADER = ("Through", "Reusable tokens", "From cache", "Worst to best chat", "Mean seconds a turn")
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,29 @@ class Script:
     answer_tokens: tuple[int, int]
     # Between an answer and the next question, on average.
     thinking_seconds: float
+    # Of a system prompt that all the chats share.
+    system_words: int = 0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    # For each chat, over all its turns.
+    reusable: list[int]
+    cached: list[int]
+    seconds_a_turn: float
+
+    @property
+    def share(self) -> float:
+        return sum(self.cached) / sum(self.reusable)
+
+    def row(self) -> tuple[object, ...]:
+        shares = [found / most for found, most in zip(self.cached, self.reusable, strict=True)]
+        spread = f"{shown(min(shares))} to {shown(max(shares))}"
+        return self.name, sum(self.reusable), self.share, spread, self.seconds_a_turn
 
 
 def on_real_engines(report: Report) -> None:
-    script = Script(5, (10, 50), (10, 30), 1)
     with Rig() as rig:
         # Four engines share this machine's cores, so each would seem to have fallen ill.
         cluster = rig.cluster("--degraded-below", 0)
@@ -37,18 +57,20 @@ def on_real_engines(report: Report) -> None:
             cluster.start_agent(f"host{index}", "--threads", 1, "--probe-seconds", 3600)
         replicas = cluster.load_model(MODEL, smol_gguf(), REPLICAS, slots=SLOTS, context=1024)
         twins = [rig.twin(each["pid"]) for each in replicas]
-        targets = [as_target(cluster), rig.smg("SMG", twins), rig.nginx("nginx", twins)]
-        # With other words for each, or the second peer would find the first one's prompts cached.
-        rows = [uvloop.run(_talk(each, script, seed)) for seed, each in enumerate(targets)]
-    report.table(f"{CHATS} chats of {script.turns} turns (real engines)", _HEADER, rows)
-    report.at_least("Chats on real engines: share from cache", rows[0][2], 0.9)
+        targets = [as_target(cluster), rig.smg("SMG", twins)]
+        for seed, (case, words) in enumerate((("no", 0), ("a shared", SYSTEM_WORDS))):
+            script = Script(5, (10, 50), (10, 30), 1, words)
+            ours, theirs = (uvloop.run(_talk(each, script, seed)) for each in targets)
+            title = f"{CHATS} chats of {script.turns} turns, {case} system prompt (real engines)"
+            report.table(title, _HEADER, [ours.row(), theirs.row()])
+            report.at_least(f"Real chats, {case} system prompt: share from cache", ours.share, 0.98)
 
 
 def on_stand_ins(report: Report) -> None:
     script = Script(12, (20, 300), (20, 140), 1)
     engines = [Pacing(speed, 20 * speed, sharing_cost=0.25) for speed in (104, 101, 99, 96)]
 
-    async def all_at_once() -> list[tuple[str, int, float, float]]:
+    async def all_at_once() -> list[Outcome]:
         return await asyncio.gather(*(_talk(each, script, 0) for each in targets))
 
     with Rig() as rig:
@@ -57,18 +79,23 @@ def on_stand_ins(report: Report) -> None:
             rig.smg("SMG", rig.engines(engines, SLOTS)),
             rig.nginx("nginx", rig.engines(engines, SLOTS)),
         ]
-        rows = uvloop.run(all_at_once())
+        outcomes = uvloop.run(all_at_once())
+    rows = [each.row() for each in outcomes]
     report.table(f"{CHATS} chats of {script.turns} turns (stand-in engines)", _HEADER, rows)
-    report.at_least("Chats on stand-in engines: share from cache", rows[0][2], 0.9)
+    report.at_least("Chats on stand-in engines: share from cache", outcomes[0].share, 0.9)
 
 
-async def _talk(target: Target, script: Script, seed: int) -> tuple[str, int, float, float]:
-    """Reusable is a turn's whole history: the last prompt, and the answer to it."""
-    reusable, cached, seconds = [], [], []
+async def _talk(target: Target, script: Script, seed: int) -> Outcome:
+    """Reusable is a turn's history: the last prompt, and the answer to it.
+
+    The system prompt's words are left out of both counts: every replica soon has them.
+    """
+    reusable, cached, seconds = [0] * CHATS, [0] * CHATS, []
+    system = client.filler(random.Random(seed), script.system_words)
 
     async def chat(number: int) -> None:
         chance, words = random.Random(number), random.Random(f"{seed} {number}")
-        messages, history = [], 0
+        messages, history = [{"role": "system", "content": system}] if system else [], 0
         for _ in range(script.turns):
             await asyncio.sleep(chance.expovariate(1 / script.thinking_seconds))
             question = client.filler(words, chance.randint(*script.question_words))
@@ -79,12 +106,13 @@ async def _talk(target: Target, script: Script, seed: int) -> tuple[str, int, fl
             reply = await client.ask(http, target, body | length)
             seconds.append(monotonic() - began)
             used = reply["usage"]
-            reusable.append(history)
-            cached.append(min(history, used["prompt_tokens_details"]["cached_tokens"]))
-            history = used["total_tokens"]
+            found = used["prompt_tokens_details"]["cached_tokens"] - script.system_words
+            reusable[number] += history
+            cached[number] += min(history, max(found, 0))
+            history = used["total_tokens"] - script.system_words
             answer = reply["choices"][0]["message"]["content"]
             messages.append({"role": "assistant", "content": answer})
 
     async with client.session() as http:
         await asyncio.gather(*map(chat, range(CHATS)))
-    return target.name, sum(reusable), sum(cached) / sum(reusable), mean(seconds)
+    return Outcome(target.name, reusable, cached, mean(seconds))

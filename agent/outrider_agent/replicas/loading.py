@@ -99,8 +99,7 @@ class LoadedEngine:
             infill_markers=lambda: self.process.log.infill_markers if self.process else {},
         )
         self.parts = RemoteParts(spec.layout, inventory.pool, inventory.settings)
-        # The operator's, as they were at its launch.
-        self.arguments: tuple[str, ...] = ()
+        self.launch: Launch | None = None
         self.measured_mib: dict[str, int] = {}
         # The process and its children, once it has loaded.
         self.pids: tuple[int, ...] = ()
@@ -141,7 +140,7 @@ class LoadedEngine:
 
         async with self._activity.loading_on(layout):
             launch = self._launch(build, model, header)
-            self.arguments = launch.arguments
+            self.launch = launch
             command = await self.parts.start(kinds.command(build.engine, launch))
             process = await self.start(command)
             self.parts.on_progress = process.note_answer

@@ -24,10 +24,14 @@ def begin_saving(
     engine: LoadedEngine, spec: pb.ReplicaSpec, checksums: Sequence[str], watchdog: Watchdog
 ) -> None:
     assert engine.process is not None
+    assert engine.launch is not None
+    # llama-server also takes its arguments from variables.
+    variables = [f"{k}={v}" for k, v in engine.launch.environment.items() if "LLAMA_ARG_" in k]
+    arguments = [*engine.launch.arguments, *sorted(variables)]
     log, config = engine.process.log, spec.config
     engine.slots.open(
         ReadyEngine(
-            fingerprint(spec, checksums, engine.build().engine, engine.arguments, log),
+            fingerprint(spec, checksums, engine.build().engine, arguments, log),
             config.context,
             bytes_per_token=log.kv_mib * 2**20 / (config.context * config.slots),
             seconds_per_token=lambda: 1 / (watchdog.timing.prompt_tokens_per_second or 1),

@@ -25,8 +25,8 @@ class LastTurn:
         """Where another replica may fetch the cache, unless it would wait there in vain."""
         if replica.id == self.replica or self.host not in cluster.sessions:
             return None
-        holder = cluster.replicas.get(self.replica)
-        is_unwell = holder and (holder.status.stalled or holder.status.failure)
+        status = holder.status if (holder := cluster.replicas.get(self.replica)) else None
+        is_unwell = status and (status.silent or status.stalled or status.failure)
         if is_unwell or cluster.hosts[self.host].state == "frozen":
             return None
         host = "" if replica.host == self.host else self.host

@@ -82,7 +82,7 @@ class LoadLog:
     def feed(self, line: str) -> None:
         if (found := _INFILL_MARKER.search(line)) and not self._is_of_draft:
             self.infill_markers[found[1]] = int(found[2])
-        if found := _ORIGINAL_CONTEXT.search(line):
+        if (found := _ORIGINAL_CONTEXT.search(line)) and not self._is_of_draft:
             self.original_context = int(found[1])
         if _QUOTES_MODEL.search(line) or _QUOTES_REQUEST.search(line):
             return

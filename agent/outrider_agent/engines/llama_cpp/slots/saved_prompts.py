@@ -6,6 +6,7 @@ file instead. That file is a link to memory of the agent's, so the engine writes
 
 import asyncio
 import contextlib
+import os
 import secrets
 import sys
 import time
@@ -162,14 +163,19 @@ class SavedPrompts:
         self._touched = {each for each in self._touched if not each.is_dropped} | {saved}
 
     async def _ask(self, slot: int, action: str, memory: MemoryFile) -> _Reply:
-        # The link must not outlast the file, because its descriptor's number will be used again.
         link = self._client.directory / secrets.token_hex(8)
         link.symlink_to(memory.path)
         try:
             body = msgspec.json.encode({"filename": link.name})
-            return await self._client.ask(f"/slots/{slot}?action={action}", body, _Reply)
-        finally:
-            link.unlink(missing_ok=True)
+            reply = await self._client.ask(f"/slots/{slot}?action={action}", body, _Reply)
+        except BaseException:
+            # The engine may yet get to it. Without a link it would write a plain file, and with
+            # this one, to whatever has the descriptor's number by then.
+            (dead_end := link.with_suffix(".new")).symlink_to(os.devnull)
+            dead_end.replace(link)
+            raise
+        link.unlink()
+        return reply
 
     @contextlib.contextmanager
     def _excused(self, seconds: float) -> Iterator[None]:
