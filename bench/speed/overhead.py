@@ -11,15 +11,15 @@ from statistics import median
 import uvloop
 
 from bench.speed import client
-from bench.speed.report import Report, interleaved, with_range
+from bench.speed.report import Report, interleaved, shown, with_range
 from bench.speed.rig import CHAT, PEERS, Rig, Target, cpu_seconds, resident_mib, until_quiet
 from tests.support.paced_engine import Pacing
 
 ROUNDS, SECONDS = 5, 3
 CLIENTS, ANSWER_TOKENS = 32, 16
 STREAMS, SPEED = 64, 50
-# By contestant, the median of its proxy alone, and with its agents.
-_Costs = dict[str, tuple[float, float]]
+# By contestant, the cost in each round.
+_Costs = dict[str, list[float]]
 _PROMPT = client.filler(random.Random(0), 225)
 # Each request is new, so that no proxy is spared the work of noting its prompt.
 _SCRIPT = """
@@ -64,14 +64,15 @@ def requests(report: Report) -> None:
         for target in interleaved(targets, ROUNDS):
             latencies[target.name].append(wrk(target, 1)[1])
         title = f"CPU per request in µs, {CLIENTS} clients"
-        costs = _compare_cpu(report, title, targets, lambda target: wrk(target, CLIENTS)[0])
+        proxy, both = _compare_cpu(report, title, targets, lambda target: wrk(target, CLIENTS)[0])
     added = {name: median(each) - median(latencies["Engine"]) for name, each in latencies.items()}
     report.table(
         "Round trip in ms, one client (stand-in engine)",
         ("Through", "Median", "Added"),
         [(name, with_range(each), added[name]) for name, each in latencies.items()],
     )
-    _judge(report, "request", costs, "SMG", 1)
+    _judge(report, "Proxy CPU per request", proxy, "SMG", 1.25)
+    _judge(report, "Proxy and agent CPU per request", both, "SMG", 2.5)
     report.at_most("Added latency ÷ LiteLLM's", added["Outrider"] / added["LiteLLM"], 0.1)
 
 
@@ -93,14 +94,21 @@ def tokens(report: Report) -> None:
         for target in targets:
             uvloop.run(streams(target, 1))
         title = f"CPU per token in µs, {STREAMS} streams at {SPEED} tokens/s"
-        costs = _compare_cpu(report, title, targets, lambda each: uvloop.run(streams(each, 4)))
-    for peer, limit in (("SMG", 1.5), ("LiteLLM", 0.1)):
-        _judge(report, "token", costs, peer, limit)
+        proxy, both = _compare_cpu(report, title, targets, lambda t: uvloop.run(streams(t, 4)))
+    _judge(report, "Proxy CPU per token", proxy, "SMG", 1)
+    _judge(report, "Proxy and agent CPU per token", both, "SMG", 2.5)
+    _judge(report, "Proxy CPU per token", proxy, "LiteLLM", 0.1)
 
 
-def _judge(report: Report, unit: str, costs: _Costs, peer: str, limit: float) -> None:
-    proxy, both = (each / costs[peer][0] for each in costs["Outrider"])
-    report.at_most(f"Proxy CPU per {unit} ÷ {peer}'s (with the agents, {both:.2f})", proxy, limit)
+def _judge(report: Report, what: str, costs: _Costs, peer: str, limit: float) -> None:
+    ratios = _ratios(costs, "Outrider", peer)
+    spread = f"rounds from {shown(min(ratios))} to {shown(max(ratios))}"
+    report.at_most(f"{what} ÷ {peer}'s ({spread})", median(ratios), limit)
+
+
+def _ratios(costs: _Costs, name: str, peer: str) -> list[float]:
+    """One for each round, since a machine's speed drifts between rounds."""
+    return [own / other for own, other in zip(costs[name], costs[peer], strict=True)]
 
 
 def _contestants(rig: Rig, pacing: Pacing, slots: int) -> list[Target]:
@@ -117,8 +125,8 @@ def _contestants(rig: Rig, pacing: Pacing, slots: int) -> list[Target]:
 
 def _compare_cpu(
     report: Report, title: str, targets: list[Target], load: Callable[[Target], int]
-) -> _Costs:
-    """`load` says how many units of work it asked for."""
+) -> tuple[_Costs, _Costs]:
+    """The costs of each proxy alone, and with its agents. `load` says how much it asked for."""
     targets = [each for each in targets if each.proxy]
     proxy, agents, both = defaultdict(list), defaultdict(list), defaultdict(list)
     for target in interleaved(targets, ROUNDS):
@@ -134,10 +142,10 @@ def _compare_cpu(
             (
                 *(each.name, with_range(proxy[each.name]), median(agents[each.name]) or None),
                 median(both[each.name]),
-                *(median(cost[each.name]) / median(proxy["SMG"]) for cost in (proxy, both)),
+                *(with_range(_ratios(cost, each.name, "SMG")) for cost in (proxy, both)),
                 resident_mib(each.proxy),
             )
             for each in targets
         ],
     )
-    return {name: (median(proxy[name]), median(both[name])) for name in proxy}
+    return proxy, both

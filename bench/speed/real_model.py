@@ -27,8 +27,8 @@ def throughput(report: Report) -> None:
         (replica,) = cluster.load_model(MODEL, smol_gguf(), slots=SLOTS, context=1024)
         targets = [Target("Engine", f"http://{rig.twin(replica['pid'])}"), as_target(cluster)]
         rows = [
-            uvloop.run(compare(report, targets, clients, is_streamed, "Real model"))
-            for is_streamed in (True, False)
+            uvloop.run(compare(report, targets, clients, is_streamed, "Real model", least))
+            for is_streamed, least in ((True, 0.97), (False, 0.98))
             for clients in (1, 4)
         ]
     report.table(
@@ -39,7 +39,12 @@ def throughput(report: Report) -> None:
 
 
 async def compare(
-    report: Report, targets: list[Target], clients: int, is_streamed: bool, title: str
+    report: Report,
+    targets: list[Target],
+    clients: int,
+    is_streamed: bool,
+    title: str,
+    least: float = 0.97,
 ) -> tuple[object, ...]:
     async def one(http: aiohttp.ClientSession, target: Target, number: int, tokens: int) -> None:
         body = client.chat(f"Tell story number {number}.", max_tokens=tokens, ignore_eos=True)
@@ -69,6 +74,7 @@ async def compare(
     ratios = [ours / direct for direct, ours in zip(*speeds.values(), strict=True)]
     ratio, kind = geometric_mean(ratios), "streamed" if is_streamed else "whole"
     margin = math.exp(_T * stdev(map(math.log, ratios)) / math.sqrt(PAIRS))
-    report.at_least(f"{title}, {clients} at once, {kind}: tokens/s ÷ direct", ratio, 0.97)
     interval = f"{ratio / margin:.3f} to {ratio * margin:.3f}"
+    what = f"{title}, {clients} at once, {kind}: tokens/s ÷ direct (95% interval {interval})"
+    report.at_least(what, ratio, least)
     return clients, kind, *map(median, speeds.values()), ratio, interval
