@@ -83,7 +83,10 @@ def test_a_freeze_and_the_move_appear_without_a_reload_and_the_chat_goes_on(visi
     expect(answer).to_have_text(words(20))
     fleet.mend(place)
     page.keyboard.press("Escape")
-    expect(page.locator("#timeline")).to_contain_text("replica frozen")
+    page.get_by_label("Faults and moves").check()
+    expect(page.locator("#timeline")).to_contain_text(
+        re.compile("replica replaced.*replica frozen")
+    )
     expect(page.locator("#verdict")).to_contain_text(f"coder is served by {other}")
     expect(visit.model("coder")).to_contain_text(f"ready{other}")
     expect(visit.host(place.host).get_by_role("img", name="failed")).to_be_visible()
@@ -132,7 +135,7 @@ def test_a_host_is_drained_by_keyboard_and_updates_leave_the_focus_alone(visit, 
     expect(page.get_by_role("button", name=f"Undrain {place.host}")).to_be_focused()
 
     visit.press("mover")
-    expect(visit.dialog).to_contain_text(f"Not {place.host}it is draining")
+    expect(visit.dialog).to_contain_text(f"{place.host}it is draining")
     page.keyboard.press("Escape")
     expect(page.get_by_role("button", name="mover", exact=True)).to_be_focused()
     visit.press(f"Undrain {place.host}")

@@ -33,6 +33,10 @@ def test_every_view_shows_both_parts_also_after_the_proxy_has_restarted(visit, s
     expect(visit.model("giant")).to_contain_text(f"{remote}RTX 3090, {layers} layers")
     expect(visit.host(remote)).to_contain_text("giant")
     expect(visit.host(remote)).to_contain_text("in the pool")
+    visit.press("giant")
+    parts_shown = visit.dialog.get_by_role("list", name="Its hosts").get_by_role("listitem")
+    expect(parts_shown).to_contain_text([f"{main} holds {own} layers", f"{remote} holds {layers}"])
+    expect(visit.dialog).to_contain_text("it spanned hosts, as no one host held it")
     row = next(each for each in cluster.run("status").stdout.split("\n") if "  part " in each)
     assert row.split()[:3] == ["part", "ready", remote]
     key = {"Authorization": f"Bearer {cluster.admin_key}"}

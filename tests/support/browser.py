@@ -29,9 +29,12 @@ class Visit:
         self.question = page.get_by_role("alertdialog")
         self.toast = page.locator(".toast")
         self.delay_ms = 0
+        # The admin routes that it has asked to change something, after signing in.
+        self.posted = []
         self._expected = None
         page.set_default_timeout(_PATIENCE_MS)
         page.on("console", lambda said: said.type == "error" and self._note(said.text))
+        page.on("request", self._note_change)
         page.on("pageerror", lambda error: self._note(str(error)))
 
     def sign_in(self, cluster):
@@ -82,6 +85,17 @@ class Visit:
 
     def host(self, name):
         return self.page.get_by_role("article", name=name, exact=True)
+
+    def too_wide(self):
+        """The page, and the parts of a dialog, that would scroll sideways."""
+        return self.page.locator("html, dialog, dialog .body, dialog pre, nav").evaluate_all(
+            "all => all.filter(e => e.scrollWidth > e.clientWidth).map(e => e.tagName)"
+        )
+
+    def _note_change(self, request):
+        route = request.url.partition("/admin/api/")[2]
+        if route and request.method != "GET" and not route.startswith("sign-in"):
+            self.posted.append(route)
 
     def _note(self, text):
         if not (self._expected and re.search(self._expected, text)):

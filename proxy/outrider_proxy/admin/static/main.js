@@ -29,7 +29,7 @@ function App({ linkError }) {
     addEventListener("hashchange", async () => setNotice(await followLink()));
   }, []);
   useEffect(() => void (token && setNotice(null)), [token]);
-  return token ? html`<${Dashboard} />` : html`<${SignIn} notice=${notice} />`;
+  return token ? html`<${Dashboard} />` : html`<${SignIn} notice=${notice ?? session.ending} />`;
 }
 
 applyTheme();

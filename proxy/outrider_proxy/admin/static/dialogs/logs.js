@@ -2,7 +2,7 @@
 
 import { admin } from "../lib/api.js";
 import { Copyable, Failure, State } from "../lib/controls.js";
-import { clock } from "../lib/format.js";
+import { moment } from "../lib/format.js";
 import { useHeld, usePolled } from "../lib/hooks.js";
 import { html } from "../lib/view.js";
 
@@ -28,10 +28,10 @@ const Log = ({ log }) =>
     <summary>
       <${State} state=${log.state} />
       <span>${log.model} on ${log.host}</span>
-      <small>${clock(log.started)}${log.ended && ` – ${clock(log.ended)}`}</small>
+      <small>${moment(log.started)}${log.ended && ` – ${moment(log.ended)}`}</small>
     </summary>
     ${log.exit && html`<p><b>Exit: </b>${log.exit}</p>`}
     ${log.command.length > 0 &&
     html`<${Copyable} text=${log.command.map(quoted).join(" ")} label="the command line" />`}
-    <pre tabindex="0">${log.output.join("\n") || "It has printed nothing."}</pre>
+    <pre tabindex="0" role="group" aria-label="Output"><span>${log.output.join("\n") || "It has printed nothing."}</span></pre>
   </details>`;

@@ -14,7 +14,6 @@ const place = ({ parts, cpu_expert_layers: experts }) =>
 
 export function Plan({ plan }) {
   const { placement, faster, would_fit: ideas } = plan;
-  const [showsAll, setShowsAll] = useState(false);
   const speed = (each) => each.placement?.tokens_per_second ?? 0;
   const rejected = plan.rejected.toSorted((a, b) => speed(b) - speed(a));
   const tone = !placement ? "critical" : placement.offload === "gpu" ? "good" : "warning";
@@ -22,20 +21,30 @@ export function Plan({ plan }) {
     <div class="choice ${tone}">
       <h4>${placement ? place(placement) : "It fits nowhere"}</h4>
       ${placement && html`<${Figures} plan=${plan} /><p>It <${Prose} text=${plan.reason} />.</p>`}
+      ${placement &&
+      html`<small>Weights are the tensors that the engine loads. The size in the list of models is that of the download, with the tokenizer and any projector or adapter, before any conversion.</small>`}
       ${faster &&
       html`<p>If speed came first: ${place(faster)}, at ${number(faster.tokens_per_second)} tokens/s.</p>`}
       ${ideas.length > 0 &&
       html`<p>It would fit${placement && " wholly on GPUs"} with ${ideas.join(", or ")}.</p>`}
       ${plan.pool_hint && html`<p><${Prose} text=${plan.pool_hint} /></p>`}
     </div>
+    <${OtherHosts} hosts=${rejected.map(({ host, reason }) => ({ host: `Not ${host}`, reason }))} />
+  </div>`;
+}
+
+/** Hosts, each with a reason and perhaps a note. The first few are shown. */
+export function OtherHosts({ hosts }) {
+  const [showsAll, setShowsAll] = useState(false);
+  return html`<div class="plan">
     <dl class="rejected">
-      ${rejected.slice(0, showsAll ? undefined : SHOWN_AT_FIRST).map(
-        ({ host, reason }) => html`<dt>Not ${host}</dt><dd><${Prose} text=${reason} /></dd>`,
+      ${hosts.slice(0, showsAll ? undefined : SHOWN_AT_FIRST).map(
+        ({ host, reason, note }) => html`<dt>${host}</dt><dd><${Prose} text=${reason} />${note && html` <small>${note}</small>`}</dd>`,
       )}
     </dl>
-    ${rejected.length > SHOWN_AT_FIRST &&
+    ${hosts.length > SHOWN_AT_FIRST &&
     html`<button type="button" onClick=${() => setShowsAll(!showsAll)}>
-      ${showsAll ? "Show fewer" : `Show all ${rejected.length} hosts`}
+      ${showsAll ? "Show fewer" : `Show all ${hosts.length} hosts`}
     </button>`}
   </div>`;
 }

@@ -4,6 +4,7 @@ const STORED_AS = "outrider.session";
 // Adding a model waits for a host to read its header.
 const ACTION_MS = 200_000;
 const READ_MS = 8000;
+const ENDED = "Your session has ended: the admin key was replaced, or the session was signed out or 30 days old.";
 
 /** The window's event for each reply of the proxy. */
 export const ANSWERED = "proxy-answered";
@@ -18,6 +19,8 @@ export class ApiError extends Error {
 
 export const session = {
   token: localStorage.getItem(STORED_AS),
+  // Why the last session ended, unless it was signed out here.
+  ending: null,
   onChange() {},
 
   /** Trades the admin key, or a link's code, for a session. Neither is kept. */
@@ -39,7 +42,8 @@ export const session = {
     this.forget();
   },
 
-  forget() {
+  forget(ending = null) {
+    this.ending = ending;
     this.token = null;
     localStorage.removeItem(STORED_AS);
     this.onChange();
@@ -48,6 +52,7 @@ export const session = {
 
 // Another tab has signed in or out.
 addEventListener("storage", () => {
+  if (session.token) session.ending = ENDED;
   session.token = localStorage.getItem(STORED_AS);
   session.onChange();
 });
@@ -71,7 +76,7 @@ export async function send(path, { method = "GET", body, key = session.token, si
   }
   dispatchEvent(new Event(ANSWERED));
   if (response.ok) return response;
-  if (response.status === 401 && key === session.token) session.forget();
+  if (response.status === 401 && key === session.token) session.forget(ENDED);
   const reply = await response.json().catch(() => null);
   const { message = `HTTP ${response.status}.`, code, param } = reply?.error ?? {};
   throw new ApiError(message, response.status, { code, param });

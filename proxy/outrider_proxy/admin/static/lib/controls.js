@@ -39,7 +39,8 @@ export const Button = ({ busy, onClick, children, ...rest }) =>
 
 /**
  * A button that calls the API, and says `done` or `failed`. With `confirm`, it first asks that
- * question, over `warning`. That may be a function, which can ask the proxy.
+ * question, over `warning`. That may be a function, which can ask the proxy, and gives false
+ * if there is nothing to ask.
  */
 export function Action({ run, done, failed, confirm, warning, label, kind, children }) {
   const { ask, refresh, setToast } = usePage();
@@ -48,18 +49,23 @@ export function Action({ run, done, failed, confirm, warning, label, kind, child
   // The error no longer holds once the button offers something else.
   useEffect(() => void setToast((toast) => (toast === shown.current ? null : toast)), [failed]);
 
-  async function work() {
-    if (confirm) {
-      const text = typeof warning === "function" ? await warning() : warning;
-      if (text !== false && !(await ask({ title: confirm, text, verb: children }))) return;
-    }
-    const value = await run();
-    setToast({ text: typeof done === "function" ? done(value) : done });
-    await refresh();
+  async function attempt(work) {
+    const { error, value } = await request.run(work, failed ?? "That was not done.");
+    if (error) setToast((shown.current = { text: error.message, isError: true, error }));
+    return value;
+  }
+  // The question stands between two runs, so that the press which answers it is guarded by itself.
+  async function isMeant() {
+    const found = await attempt(async () => ({ text: typeof warning === "function" ? await warning() : warning }));
+    return found && (found.text === false || ask({ title: confirm, text: found.text, verb: children }));
   }
   async function press() {
-    const { error } = await request.run(work, failed ?? "That was not done.");
-    if (error) setToast((shown.current = { text: error.message, isError: true, error }));
+    if (confirm && !(await isMeant())) return;
+    await attempt(async () => {
+      const value = await run();
+      setToast({ text: typeof done === "function" ? done(value) : done });
+      await refresh();
+    });
   }
   return html`<${Button} type="button" class=${kind} busy=${request.busy} aria-label=${label} onClick=${press}>
     ${children}

@@ -33,7 +33,16 @@ function merged(earlier, { now, replicas }) {
   return { now, replicas, seconds: Math.min(HISTORY_SECONDS, now - first) };
 }
 
-export const isAway = (host) => host.state === "lost" || host.state === "offline";
+export const isAway = (host) => ["lost", "offline", "reconnecting"].includes(host.state);
+
+/** The proxy has just started, and does not know yet what some hosts run. */
+export const isReconnecting = (status) => status.hosts.some((host) => host.state === "reconnecting");
+
+/** A host's state, and its drain beside any other state. */
+export function statesOf({ state, drain, leaving }) {
+  const own = leaving && state === "draining" ? "stopping" : state;
+  return own === "draining" ? [drain ?? own] : [own, ...(drain ? ["drained"] : [])];
+}
 
 /** Each replica that has a part on the host, with the devices of that part. */
 export const replicasOn = (status, host) =>

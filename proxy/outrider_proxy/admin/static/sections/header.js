@@ -17,7 +17,7 @@ export function Header() {
   const signOut = () => session.end().catch(setFailure);
   return html`<header class="top">
     <div class="bar">
-      <span class="brand"><img src="admin/static/icon.svg" alt="" />Outrider</span>
+      <span class="brand"><img src="admin/static/icon.svg" alt="" /><span>Outrider</span></span>
       ${status && !lost && html`<span class="state good live">Live</span>`}
       <nav aria-label="Actions">
         ${status &&

@@ -1,5 +1,6 @@
 // Many hosts at a glance: a tile for each, with a memory bar for each of its GPUs.
 
+import { statesOf } from "../lib/fleet.js";
 import { count, toneOf } from "../lib/format.js";
 import { html, usePage, useState } from "../lib/view.js";
 import { MemoryBar } from "./gpu.js";
@@ -11,11 +12,12 @@ export function HostMap({ hosts }) {
   const current = hosts.find((host) => host.name === visited) ?? hosts[0];
   return html`<div class="panel map" role="toolbar" aria-label="All hosts" onKeyDown=${move}>
     ${hosts.map((host) => {
-      const odd = [host, ...host.devices].find((each) => each.state !== "healthy");
-      const label = `${host.name}: ${odd?.state ?? "healthy"}, ${count(host.devices.length, "GPU")}`;
+      const states = [...statesOf(host), ...host.devices.map((each) => each.state)];
+      const odd = states.find((each) => each !== "healthy");
+      const label = `${host.name}: ${odd ?? "healthy"}${host.drain && odd !== host.drain ? ", drained" : ""}, ${count(host.devices.length, "GPU")}`;
       return html`<button
         key=${host.name}
-        class="tile ${odd ? `amiss ${toneOf(odd.state)}` : ""}"
+        class="tile ${odd ? `amiss ${toneOf(odd)}` : ""}"
         tabindex=${host === current ? 0 : -1}
         title=${label}
         aria-label=${label}
@@ -24,7 +26,7 @@ export function HostMap({ hosts }) {
       >
         <span class="name">${host.name}</span>
         ${odd
-          ? html`<span class="word">${odd.state}</span>`
+          ? html`<span class="word">${odd}</span>`
           : html`<span class="bars">
               ${host.devices.map((gpu) => html`<${MemoryBar} key=${gpu.id} gpu=${gpu} />`)}
             </span>`}

@@ -1,22 +1,22 @@
 // The hosts: a card for each of a few, or a map of many with cards for those in trouble.
 
-import { admin } from "../lib/api.js";
-import { Action, ModelName, Section, State } from "../lib/controls.js";
-import { isAway, replicasOn } from "../lib/fleet.js";
-import { clock, count, gib, joined, percent } from "../lib/format.js";
+import { ModelName, Section, State } from "../lib/controls.js";
+import { isAway, replicasOn, statesOf } from "../lib/fleet.js";
+import { count, gib, joined, moment, percent } from "../lib/format.js";
 import { html, usePage, useState } from "../lib/view.js";
 import { Gpu, Speed } from "./gpu.js";
+import { DrainOrUndrain } from "./host-actions.js";
 import { HostMap } from "./host-map.js";
 import { Server } from "./servers.js";
 
 const MOST_CARDS = 12;
 const CARDS_BESIDE_MAP = 4;
 
-const isAmiss = (host) => [host, ...host.devices].some((each) => each.state !== "healthy");
+const isAmiss = (host) => host.state !== "reconnecting" && [host, ...host.devices].some((each) => each.state !== "healthy");
 
 function matches(host, text) {
   const cards = host.devices.flatMap((each) => [each.name, each.state, ...each.tenants.map((t) => t.model)]);
-  return [host.name, host.state, ...cards].some((each) => each.toLowerCase().includes(text));
+  return [host.name, ...statesOf(host), ...cards].some((each) => each.toLowerCase().includes(text));
 }
 
 export function Hosts() {
@@ -45,7 +45,7 @@ function Card({ host }) {
   return html`<article class="panel host" aria-label=${host.name}>
     <header>
       <h3><button class="link" onClick=${() => open("HostDetails", host.name)}>${host.name}</button></h3>
-      <${State} state=${host.state} />
+      <${HostState} host=${host} />
       <small>${summary(host)}</small>
       <${DrainOrUndrain} host=${host} />
     </header>
@@ -53,10 +53,14 @@ function Card({ host }) {
   </article>`;
 }
 
-function summary(host) {
+export const HostState = ({ host }) =>
+  html`<span class="states">${statesOf(host).map((each) => html`<${State} state=${each} />`)}</span>`;
+
+export function summary(host) {
+  if (host.state === "reconnecting") return "The proxy has just started, and waits for its report.";
   if (host.withdrawn) return `Its owner has it: ${host.withdrawn}`;
   if (!host.reported_at) return "It has not reported since the proxy started.";
-  if (isAway(host) || host.state === "frozen") return `As last reported, at ${clock(host.reported_at)}`;
+  if (isAway(host) || host.state === "frozen") return `As last reported, at ${moment(host.reported_at)}`;
   return joined(
     host.cpu_percent != null && `CPU ${percent(host.cpu_percent / 100)}`,
     `${gib(host.ram_free_mib)} of ${gib(host.ram_total_mib)} GiB RAM free`,
@@ -101,17 +105,4 @@ export function Devices({ host }) {
       ${speed(null)}
     </div>`}
   </div>`;
-}
-
-export function DrainOrUndrain({ host }) {
-  if (isAway(host)) return null;
-  const isDraining = host.state === "draining";
-  const verb = isDraining ? "Undrain" : "Drain";
-  return html`<${Action}
-    run=${() => admin("POST", ["hosts", host.name, verb.toLowerCase()])}
-    done=${isDraining ? `${host.name} takes models again.` : `Draining ${host.name}.`}
-    label="${verb} ${host.name}"
-  >
-    ${verb}
-  <//>`;
 }

@@ -1,20 +1,44 @@
 // Every model: where it really runs, and how well it serves.
 
 import { admin } from "../lib/api.js";
-import { Action, ModelName, Section, State } from "../lib/controls.js";
+import { Action, ModelName, Prose, Section, State } from "../lib/controls.js";
 import { sum } from "../lib/fleet.js";
 import { bytes, cardName, count, joined, number, percent, seconds } from "../lib/format.js";
-import { html, usePage, useState } from "../lib/view.js";
+import { html, usePage, useRef, useState } from "../lib/view.js";
+import { waitOf } from "./waits.js";
 
 const MODELS_AT_FIRST = 8;
 const REPLICAS_SHOWN = 3;
 
+const matches = (model, text) =>
+  [model.name, ...model.settings.aliases, ...model.replicas.flatMap((each) => [stateOf(each), ...each.parts.map((part) => part.host)])]
+    .some((each) => each.toLowerCase().includes(text));
+
+const urgency = (model) => (model.problem || model.queued ? 2 : Math.sign(model.replicas.length));
+
+/** Of many models, those that wait or run. A row that has been shown stays, so the list does not jump. */
+function useFirstFew(models) {
+  const names = useRef(new Set()).current;
+  for (const each of models.toSorted((a, b) => urgency(b) - urgency(a)).slice(0, MODELS_AT_FIRST)) names.add(each.name);
+  return models.filter((each) => names.has(each.name));
+}
+
 export function Models() {
-  const { status } = usePage();
+  const { models } = usePage().status;
   const [showsAll, setShowsAll] = useState(false);
-  const { models } = status;
-  const shown = showsAll ? models : models.slice(0, MODELS_AT_FIRST);
-  return html`<${Section} id="models" title="Models" note="Speeds are medians of recent requests">
+  const [filter, setFilter] = useState("");
+  const few = useFirstFew(models);
+  const text = models.length > MODELS_AT_FIRST ? filter.trim().toLowerCase() : "";
+  const shown = text ? models.filter((each) => matches(each, text)) : showsAll ? models : few;
+  const search = html`<input
+    type="search"
+    aria-label="Filter models"
+    placeholder="Filter by model, host or state"
+    value=${filter}
+    onInput=${(event) => setFilter(event.target.value)}
+  />`;
+  const note = text ? `${shown.length} of ${count(models.length, "model")}` : "Speeds are medians of recent requests";
+  return html`<${Section} id="models" title="Models" note=${note} tools=${models.length > MODELS_AT_FIRST && search}>
     <div class="panel">
       <table class="models">
         <thead>
@@ -32,7 +56,9 @@ export function Models() {
           ${shown.map((model) => html`<${Row} key=${model.name} model=${model} />`)}
         </tbody>
       </table>
-      ${models.length > MODELS_AT_FIRST &&
+      ${!shown.length && html`<p class="nothing">No model matches that.</p>`}
+      ${!text &&
+      models.length > few.length &&
       html`<button class="more" onClick=${() => setShowsAll(!showsAll)}>
         ${showsAll ? "Show fewer" : `Show all ${models.length}`}
       </button>`}
@@ -41,7 +67,8 @@ export function Models() {
 }
 
 function Row({ model }) {
-  const { open } = usePage();
+  const { status, open } = usePage();
+  const wait = !model.base && waitOf(model, status);
   const { name, replicas, traffic } = model;
   const slots = sum(replicas, (each) => (each.state === "ready" ? each.slots : 0));
   const size = sum(model.files, (file) => file.size);
@@ -50,18 +77,14 @@ function Row({ model }) {
       <button class="link" onClick=${() => open("ModelDetails", name)}>
         <${ModelName} name=${name} />
       </button>
-      <small>${joined(size && bytes(size), model.context && `${number(model.context)} context`)}</small>
+      <small>${joined(size && `${bytes(size)} of files`, model.context && `${number(model.context)} context`)}</small>
     </th>
     <td class="places">
       <${Places} replicas=${replicas} />
-      ${!replicas.length &&
-      html`<span class="faint">
-        ${model.base
-          ? `On the engines of ${model.base}`
-          : model.problem
-            ? "Waiting for a place"
-            : "Not loaded. The first request loads it."}
-      </span>`}
+      ${wait && html`<p class="waits ${model.problem || model.queued ? "toned warning" : "faint"}"><${Prose} text=${wait} /></p>`}
+      ${!wait &&
+      !replicas.length &&
+      html`<span class="faint">${model.base ? `On the engines of ${model.base}` : "Not loaded. The first request loads it."}</span>`}
     </td>
     <td class="number" data-label="Tokens/s">${number(traffic.tokens_per_second)}</td>
     <td class="number" data-label="First token">${seconds(traffic.first_token_seconds)}</td>
@@ -93,8 +116,8 @@ function Places({ replicas }) {
   );
 }
 
-/** A replica's state, and the host and cards of each part, with its progress while it starts. */
-export function Place({ replica }) {
+/** A replica's state, its progress while it starts, and the host and cards of each part, unless `isBrief`. */
+export function Place({ replica, isBrief }) {
   const { hosts } = usePage().status;
   const cpuTone = hosts.some((each) => each.devices.length) ? "toned warning" : "";
   const [main, ...remote] = replica.parts;
@@ -110,14 +133,15 @@ export function Place({ replica }) {
   const share = replica.total_bytes && replica.done_bytes / replica.total_bytes;
   return html`<div class="place">
     <${State} state=${stateOf(replica)} />
-    ${holdings(main)}
+    ${isBrief && remote.length ? html`<span>Spans ${count(replica.parts.length, "host")}</span>` : holdings(main)}
     ${replica.total_bytes &&
     html`<span class="progress">
       <progress value=${share} aria-label=${replica.state}></progress>
       <small>${percent(share)} of ${bytes(replica.total_bytes)}</small>
     </span>`}
   </div>
-  ${remote.map(
+  ${!isBrief &&
+  remote.map(
     (part) => html`<div class="place" key=${part.host}><span class="state faint">with</span>${holdings(part)}</div>`,
   )}`;
 }
@@ -130,8 +154,10 @@ export function LoadOrUnload({ model }) {
   return html`<${Action}
     run=${() => admin("POST", ["models", model.name, verb.toLowerCase()])}
     done="${verb}ing ${model.name}."
+    failed="${model.name} was not ${verb.toLowerCase()}ed."
     label="${verb} ${model.name}"
-    confirm=${model.settings.replicas > 1 && `Unload all ${model.settings.replicas}?`}
+    confirm=${model.settings.replicas > 1 && `Unload all ${model.settings.replicas} replicas of ${model.name}?`}
+    warning="Requests that are under way finish first. Load brings them all back."
   >
     ${verb}
   <//>`;

@@ -1,16 +1,16 @@
 // The form for those who came without a link.
 
 import { session } from "../lib/api.js";
-import { Failure } from "../lib/controls.js";
-import { html, useState } from "../lib/view.js";
+import { Button, Failure } from "../lib/controls.js";
+import { useRequest } from "../lib/request.js";
+import { html } from "../lib/view.js";
 
 export function SignIn({ notice }) {
-  const [error, setError] = useState(null);
+  const request = useRequest();
+  const error = request.error?.status === 401 ? { message: "That is not this proxy's key." } : request.error;
   function submit(event) {
     event.preventDefault();
-    session.begin(event.target.elements.key.value).catch((refusal) => {
-      setError(refusal.status === 401 ? { message: "That is not this proxy's key." } : refusal);
-    });
+    request.run(() => session.begin(event.target.elements.key.value));
   }
   return html`<main class="sign-in">
     <form class="panel" onSubmit=${submit}>
@@ -22,7 +22,7 @@ export function SignIn({ notice }) {
       </p>
       <label>Admin key<input name="key" type="password" autocomplete="current-password" required autofocus /></label>
       <${Failure} error=${error ?? (notice && { message: notice })} />
-      <button class="primary">Sign in</button>
+      <${Button} class="primary" busy=${request.busy}>Sign in<//>
     </form>
   </main>`;
 }

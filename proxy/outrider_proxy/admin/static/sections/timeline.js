@@ -1,22 +1,25 @@
 // What happened and why, the latest first.
 
 import { Prose, Section } from "../lib/controls.js";
-import { clock, day, keyed } from "../lib/format.js";
+import { keyed, moment } from "../lib/format.js";
 import { useHeld } from "../lib/hooks.js";
 import { html, usePage, useState } from "../lib/view.js";
 
 const RECOVERIES = /_(ready|joined|recovered|back|ended)$/;
+const MOVES = ["replica_moved", "replica_replaced"];
+// A restart explains the gap that it leaves among the faults.
+const isFaultOrMove = ({ kind, trouble }) => trouble || MOVES.includes(kind) || /^proxy_(started|stopped)$/.test(kind);
 
 function toneOfEvent({ kind, trouble }) {
   if (trouble) return /frozen|failed|lost|ban/.test(kind) ? "critical" : "warning";
-  if (kind === "replica_moved") return "notice";
+  if (MOVES.includes(kind)) return "notice";
   return RECOVERIES.test(kind) ? "good" : "quiet";
 }
 
 export function Timeline() {
   const [latest, element, isHeld] = useHeld(usePage().status.events);
   const [troubleOnly, setTroubleOnly] = useState(false);
-  const events = latest.filter((each) => !troubleOnly || each.trouble || each.kind === "replica_moved");
+  const events = latest.filter((each) => !troubleOnly || isFaultOrMove(each));
   const filter = html`<label class="check">
     <input type="checkbox" onChange=${(event) => setTroubleOnly(event.target.checked)} />
     Faults and moves
@@ -30,7 +33,6 @@ export function Timeline() {
 
 export function Events({ events }) {
   if (!events.length) return html`<p class="nothing">Nothing so far.</p>`;
-  const today = day(Date.now());
   return html`<ol class="events">
     ${keyed(events, (each) => each.time + each.message)
       .reverse()
@@ -38,9 +40,7 @@ export function Events({ events }) {
         (each) =>
           html`<li key=${each.key} class=${toneOfEvent(each)}>
             <b>${each.kind.replaceAll("_", " ")}</b>
-            <time datetime=${each.time}>
-              ${day(each.time) !== today && `${day(each.time)}, `}${clock(each.time)}
-            </time>
+            <time datetime=${each.time}>${moment(each.time)}</time>
             <p><${Prose} text=${each.message} /></p>
           </li>`,
       )}

@@ -1,11 +1,11 @@
 // Whether all is well; if not, each problem, what Outrider did, and what is left to do.
 
-import { admin } from "../lib/api.js";
-import { Action, Prose } from "../lib/controls.js";
-import { isAway, sum } from "../lib/fleet.js";
-import { clock, count, gib, joined, number } from "../lib/format.js";
+import { Prose } from "../lib/controls.js";
+import { isAway, isReconnecting, sum } from "../lib/fleet.js";
+import { count, gib, joined, moment, number } from "../lib/format.js";
 import { Icon } from "../lib/icons.js";
 import { html, useEffect, usePage, useState } from "../lib/view.js";
+import { AcceptSpeed, Lift } from "./host-actions.js";
 
 const SHOWN_AT_FIRST = 4;
 
@@ -35,6 +35,7 @@ export function Verdict() {
 function judge(status, lost) {
   if (lost) return ["critical", "No word from the proxy"];
   if (!status) return ["quiet", "Connecting"];
+  if (isReconnecting(status)) return ["quiet", "Waiting for hosts to reconnect"];
   const faults = status.problems.filter((each) => each.severity !== "notice");
   if (faults.length) return [faults[0].severity, count(faults.length, "problem")];
   if (status.hosts.every(isAway)) return ["quiet", "Waiting for a host"];
@@ -43,6 +44,7 @@ function judge(status, lost) {
 
 function census({ hosts, models }) {
   if (!hosts.length) return "The proxy is up. Models run on the hosts that join it.";
+  if (isReconnecting({ hosts })) return `${hosts.filter((host) => !isAway(host)).length} of ${count(hosts.length, "host")} so far`;
   const present = hosts.filter((host) => !isAway(host));
   const loaded = models.filter((model) => model.replicas.some((each) => each.state === "ready"));
   const cards = sum(present, (host) => host.devices.length);
@@ -119,20 +121,14 @@ function Problem({ problem }) {
     <p class="what"><b>${gist}</b> <${Prose} text=${evidence} /></p>
     <div class="done">
       ${problem.done && html`<h3>What Outrider did</h3><p><${Prose} text=${problem.done} /></p>`}
-      ${quarantine?.until && html`<p>The quarantine ends at ${clock(quarantine.until)}.</p>`}
+      ${quarantine?.until && html`<p>The quarantine ends at ${moment(quarantine.until)}.</p>`}
     </div>
     <div class="todo">
       ${problem.todo && html`<h3>Left for you</h3><p><${Prose} text=${problem.todo} /></p>`}
     </div>
     <div class="buttons">
-      ${quarantine &&
-      html`<${Action} run=${() => admin("DELETE", ["quarantines", quarantine.id])} done="Lifted.">
-        Lift ${quarantine.banned ? "ban" : "quarantine"}
-      <//>`}
-      ${problem.slow_quarantine &&
-      html`<${Action} run=${() => admin("POST", ["quarantines", problem.slow_quarantine, "accept"])} done="Accepted.">
-        Accept this speed
-      <//>`}
+      ${quarantine && html`<${Lift} quarantine=${quarantine} />`}
+      ${problem.slow_quarantine && html`<${AcceptSpeed} id=${problem.slow_quarantine} />`}
       ${(problem.host || problem.model) && html`<button onClick=${details}>Details</button>`}
     </div>
   </li>`;

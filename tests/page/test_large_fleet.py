@@ -1,0 +1,72 @@
+"""The page over a real proxy that shows it the made-up status of a large or troubled fleet."""
+
+import pytest
+from msgspec.structs import replace
+from playwright.sync_api import expect
+
+from outrider_proxy.fleet.snapshot import Demand
+from outrider_proxy.scheduling.actions import Wait
+from tests.support import fleets
+from tests.support.crowd import crowd, status_of
+
+LONG = "a-team-with-a-long-name/" + "Very-Long-Model-Name-" * 4
+
+
+@pytest.fixture(scope="module")
+def cluster(shared_cluster):
+    shared_cluster.start_proxy()
+    return shared_cluster
+
+
+def show(visit, cluster, status):
+    visit.page.route("**/admin/api/status", lambda route: route.fulfill(json=status))
+    return visit.sign_in(cluster)
+
+
+@pytest.fixture(scope="module")
+def large():
+    fleet = crowd(50)
+    names = [LONG, *(f"archive-{number:03}" for number in range(199 - len(fleet.models)))]
+    idle = {name: fleets.model(name=name) for name in names}
+    fleet = replace(fleet, models=idle | fleet.models, demand={LONG: Demand(waiting=3)})
+    return status_of(fleet, waits={LONG: Wait(LONG, "it is waiting for the memory of coder")})
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_50_hosts_and_200_models_fit_320_px_with_those_in_use_first(visit, cluster, large, scheme):
+    visit.page.set_viewport_size({"width": 320, "height": 640})
+    visit.page.emulate_media(color_scheme=scheme)
+    page = show(visit, cluster, large)
+    expect(visit.model(LONG)).to_contain_text(
+        "3 requests wait for a replica. It is waiting for the memory of coder."
+    )
+    expect(page.locator("#models")).not_to_contain_text("archive")
+    visit.press("Show all 200")
+    expect(page.locator("#models tbody tr")).to_have_count(200)
+    assert visit.too_wide() == []
+    page.get_by_label("Filter models").fill("ARCHIVE-18")
+    expect(page.locator("#models tbody tr")).to_have_count(7)
+    visit.press("node-042")
+    expect(visit.dialog).to_contain_text("frozen")
+    assert visit.too_wide() == []
+
+
+def test_a_problem_names_its_card_and_the_focus_stays_near_when_it_is_lifted(visit, cluster):
+    attic = fleets.host("attic", fleets.gpu("3090", id="0000:01:00.0"))
+    status = status_of(
+        fleets.fleet(attic, quarantines=[fleets.quarantine("attic", "0000:01:00.0")])
+    )
+
+    def lift(route):
+        status.update(status_of(fleets.fleet(attic)))
+        route.fulfill(json={})
+
+    visit.page.route("**/admin/api/quarantines/*", lift)
+    page = show(visit, cluster, status)
+    expect(page.locator("#verdict")).to_contain_text("RTX 3090 at 0000:01:00.0 of attic failed")
+    visit.button("Lift quarantine").focus()
+    page.keyboard.press("Enter")
+    page.keyboard.press("Enter")
+    expect(visit.headline).to_have_text("All is well")
+    expect(page.locator("#verdict")).to_be_focused()
+    assert len(visit.posted) == 1
