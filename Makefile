@@ -5,7 +5,7 @@ BIN := .venv/bin
 BY_FILE := --dist loadfile --no-loadscope-reorder
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: up demo check test test-long test-gpu bench lint protos
+.PHONY: up demo screenshot check test test-long test-gpu bench lint protos
 
 # Options go in ARGS: make up ARGS=--lan
 up: .venv/.run
@@ -14,6 +14,10 @@ up: .venv/.run
 # A simulated fleet, in which one card freezes and another slows down.
 demo: .venv/.dev
 	@$(BIN)/python -m tests.demo $(ARGS)
+
+# Retakes docs/admin-page.png from that fleet.
+screenshot: .venv/.dev
+	@$(BIN)/python -m tests.demo.screenshot
 
 # Before each commit: lint, types, and the tests that start no real engine or daemon.
 check: lint

@@ -98,9 +98,7 @@ def run(cluster, fleet, seconds, pause):
     began, acts = time.monotonic(), story(cluster, fleet)
     due = began + pause
     while (now := time.monotonic()) < began + seconds:
-        replicas = (each for model in cluster.status()["models"] for each in model["replicas"])
-        busy = (part for each in replicas if each["active"] for part in each["parts"])
-        fleet.work({Place(part["host"], card) for part in busy for card in part["devices"]})
+        fleet.follow_traffic()
         if now >= due and (told := next(acts, None)):
             say(f"{time.strftime('%H:%M:%S')}  Simulated: {told}")
             due = now + pause

@@ -61,6 +61,13 @@ class SimulatedFleet:
     def mend(self, place):
         self._set_fault(place, {})
 
+    def follow_traffic(self):
+        """Makes the cards that have requests read as busy."""
+        models = self._cluster.status()["models"]
+        replicas = (each for model in models for each in model["replicas"])
+        busy = (part for each in replicas if each["active"] for part in each["parts"])
+        self.work({Place(part["host"], card) for part in busy for card in part["devices"]})
+
     def work(self, busy):
         """Gives every card the readings of one at work, if it is among `busy`, or at rest."""
         for name, host in self.hosts.items():
