@@ -51,6 +51,8 @@ def _verdict(status: Json) -> RenderableType:
     if count := sum(each["severity"] != "notice" for each in status["problems"]):
         worst = status["problems"][0]["severity"]
         return line(f"{count} problem{'s' * (count > 1)}", f"bold {_STYLES[worst]}")
+    if any(host["state"] == "reconnecting" for host in status["hosts"]):
+        return line("Waiting for hosts to reconnect.", "bold")
     if all(host["state"] == "offline" for host in status["hosts"]):
         return line("No host is connected. Start one with `outrider agent`.", "bold")
     return line("All is well.", "bold green")
@@ -80,7 +82,7 @@ def _host_rows(hosts: list[Json], models: list[Json]) -> Iterator[tuple[object, 
         on_cpu = (name for name, each in replicas if _is_on_cpu(each, host["name"]))
         free = _free(host["ram_free_mib"], host["ram_total_mib"])
         bandwidth = number(host["cpu_bandwidth_gbps"])
-        yield host["name"], host["state"], host["cpu_name"], free, bandwidth, ", ".join(on_cpu)
+        yield host["name"], _host_state(host), host["cpu_name"], free, bandwidth, ", ".join(on_cpu)
         for each in host["devices"]:
             bandwidth = number(each["measured_bandwidth_gbps"])
             free = _free(each["free_mib"], each["total_mib"])
@@ -91,6 +93,13 @@ def _host_rows(hosts: list[Json], models: list[Json]) -> Iterator[tuple[object, 
             kind = " ".join(filter(None, (each["kind"], each["version"])))
             runs = ", ".join(name for name, r in here if r["attached"] == each["url"])
             yield f"  {each['url']}", state, kind or None, None, None, runs
+
+
+def _host_state(host: Json) -> str:
+    state: str = host["state"]
+    if drain := host.get("drain"):
+        return drain if state == "draining" else f"{state}, drained"
+    return state
 
 
 def _is_on_cpu(replica: Json, host: str) -> bool:

@@ -12,6 +12,7 @@ from outrider_cli.text import printable
 _STYLES = {
     **dict.fromkeys(("healthy", "ready"), "green"),
     **dict.fromkeys(("degraded", "draining", "unusable", "stalled", "suspect"), "yellow"),
+    **dict.fromkeys(("drained", "reconnecting"), "yellow"),
     **dict.fromkeys(("frozen", "lost", "failed"), "red"),
 }
 

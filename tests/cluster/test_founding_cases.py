@@ -40,8 +40,8 @@ def test_a_stream_outlives_two_cards_that_stay_frozen_and_they_stay_suspect(flee
     states = {each["id"]: each["state"] for each in fleet.host("rig")["devices"]}
     assert states == {card: "suspect" if card in frozen else "healthy" for card in states}
     for card in frozen:
-        told = f"GPU {card} of rig is suspect: the engine of big froze on it."
-        assert told in problems(fleet, "rig")
+        told = f" at {card} of rig is suspect: the engine of big froze on it."
+        assert any(each.endswith(told) for each in problems(fleet, "rig"))
     fleet.admin("DELETE", "models", "big")
 
 

@@ -55,7 +55,7 @@ def test_a_gpu_that_the_real_engine_cannot_drive_is_named_with_its_remedy(
     assert (replica["offload"], replica["devices"]) == ("cpu", [])
     assert replica["engine"] == "llama-server/cpu"
     shown = fleet.run("status", environment={"COLUMNS": "300"}).stdout
-    assert f"GPU {at(1)} of undriven is idle: {card['undriven']}" in shown
+    assert f" at {at(1)} of undriven is idle: {card['undriven']}" in shown
     assert any(
         "on-cpu" in line and "ready  " in line and "the CPU" in line for line in shown.split("\n")
     )

@@ -34,8 +34,9 @@ def crowd(size):
         for each in alone.replicas.values():
             key = f"{name} {each.id}"
             replicas[key] = replace(each, spec=replace(each.spec, id=key))
+    drains = {each.name: fleets.NOW for each in hosts.values() if each.state == "draining"}
     by_name = {each.name: each for each in models}
-    return replace(fleets.fleet(), hosts=hosts, models=by_name, replicas=replicas)
+    return replace(fleets.fleet(), hosts=hosts, models=by_name, replicas=replicas, drains=drains)
 
 
 def status_of(fleet, events=(), waits=None):

@@ -3,7 +3,10 @@
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from msgspec import structs
+
 from outrider_proxy.admin import problems_attached
+from outrider_proxy.admin.card_names import with_card_names
 from outrider_proxy.admin.problem import Problem, Severity
 from outrider_proxy.admin.problem_phrases import (
     MOST_NAMED,
@@ -22,6 +25,7 @@ from outrider_proxy.fleet.snapshot import Fleet, is_stuck
 from outrider_proxy.health import states
 from outrider_proxy.health.degradation import Fitness, fitness
 from outrider_proxy.health.quarantine_policy import FORGIVEN_SECONDS
+from outrider_proxy.placement.past_tense import in_past_tense
 from outrider_proxy.scheduling.actions import Wait
 from outrider_proxy.store.state import Event
 
@@ -37,7 +41,9 @@ def find_problems(
     others: Sequence[Problem] = (),
 ) -> list[Problem]:
     """The fleet's problems and the `others`, the worst first."""
-    found = [*others, *_ProblemFinder(fleet, events, now).all(waits)]
+    found = [*others]
+    for each in _ProblemFinder(fleet, events, now).all(waits):
+        found.append(structs.replace(each, what=with_card_names(each.what, fleet.hosts, each.host)))
     return sorted(found, key=lambda each: _ORDER.index(each.severity))
 
 
@@ -54,9 +60,11 @@ class _ProblemFinder:
     def all(self, waits: Mapping[str, Wait]) -> Iterator[Problem]:
         fleet = self._fleet
         yield from (self._wait(each) for each in waits.values() if each.model in fleet.models)
+        yield from self._reconnecting()
         yield from self._silent("lost", "disconnected")
         yield from self._silent("frozen", "stopped reporting")
         for _, host in sorted(fleet.hosts.items()):
+            yield from self._drain(host)
             if host.reading.withdrawn and not host.is_away:
                 what, done = f"{host.name} is {host.condition}.", "Nothing new starts there."
                 yield Problem(f"withdrawn {host.name}", "notice", what, done, None, host.name)
@@ -99,10 +107,17 @@ class _ProblemFinder:
             model=name,
         )
 
+    def _reconnecting(self) -> Iterator[Problem]:
+        hosts = self._fleet.hosts.values()
+        if names := sorted(each.name for each in hosts if each.condition == "reconnecting"):
+            what = f"Waiting for hosts to reconnect: {listed(names)}."
+            done = "The proxy has just started. Models that they still run are kept."
+            yield Problem("reconnecting", "notice", what, done, None)
+
     def _silent(self, state: str, verb: str) -> Iterator[Problem]:
         """A problem for each silent host, or one for many, since that is likely the network."""
         hosts = self._fleet.hosts.values()
-        names = sorted(each.name for each in hosts if each.state == state and not each.is_excused)
+        names = sorted(each.name for each in hosts if each.condition == state)
         for group in [names] if len(names) > MOST_NAMED else [[name] for name in names]:
             models = [r.spec.model for name in group for r in self._replicas(name) if r.wanted]
             if host := (group[0] if len(group) == 1 else None):
@@ -118,20 +133,23 @@ class _ProblemFinder:
             done = f"No requests go there. {service}"
             yield Problem(f"{state} {host or ''}", self._severity(models), what, done, todo, host)
 
-    def _host(self, host: Host) -> Iterator[Problem]:
-        name, replicas = host.name, self._replicas(host.name)
-        if host.state == "draining" and not host.leaving:
-            left = listed(each.spec.model for each in replicas)
+    def _drain(self, host: Host) -> Iterator[Problem]:
+        name = host.name
+        if name in self._fleet.drains:
+            left = listed(each.spec.model for each in self._replicas(name))
             yield Problem(
                 f"draining {name}",
                 "notice",
                 f"{name} is being drained." if left else f"{name} is drained.",
                 f"Nothing new starts there. Still on it: {left}."
                 if left
-                else "Nothing runs there.",
+                else "Nothing starts there, also after its agent restarts.",
                 f"When it may take models again: `outrider undrain {shlex.quote(name)}`.",
                 name,
             )
+
+    def _host(self, host: Host) -> Iterator[Problem]:
+        name, replicas = host.name, self._replicas(host.name)
         for index, text in enumerate(host.reading.problems):
             doctor = f"`outrider doctor` on {name} says more."
             yield Problem(f"host {name} {index}", "warning", f"{name}: {text}", None, doctor, name)
@@ -190,11 +208,14 @@ class _ProblemFinder:
             yield self._slow_replica(host, replica)
         elif layout.offload != "gpu" and self._has_gpus:
             beside_a_card = any(not each.integrated for each in host.reading.devices)
+            known = self._fleet.models.get(model)
+            is_pinned = known and known.settings.on
+            why = "It was put where `--on` allows" if is_pinned else "That was the best place then"
             yield Problem(
                 key,
                 "warning" if layout.offload == "cpu" and beside_a_card else "notice",
                 f"{model} runs on {host.name}, on {layout.describe()}.",
-                sentence(f"That was the best place when it loaded: {replica.spec.reason}"),
+                sentence(f"{why}: {in_past_tense(replica.spec.reason)}"),
                 "`outrider plan` with its source shows what would fit on GPUs.",
                 host.name,
                 model,

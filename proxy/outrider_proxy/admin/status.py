@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 from msgspec import structs
 
+from outrider_proxy.admin.card_names import with_card_names
 from outrider_proxy.admin.gpu_memory import other_mib, tenants
 from outrider_proxy.admin.problem import Problem
 from outrider_proxy.admin.problems import find_problems
@@ -91,7 +92,7 @@ def describe_model(
         "context": context,
         "suspended_replicas": model.suspended_replicas,
         "queued": fleet.demand.get(model.name, Demand()).waiting,
-        "problem": wait.reason if wait else None,
+        "problem": with_card_names(wait.reason, fleet.hosts, None) if wait else None,
         "embeds": embeds,
         "traffic": recent_requests.summary(model.name),
         "replicas": [
@@ -131,6 +132,8 @@ def _host(fleet: Fleet, host: Host, quarantines: list[Quarantine]) -> Json:
     return {
         "name": host.name,
         "state": states.of_host(fleet, host, quarantines),
+        "drain": states.of_drain(fleet, host),
+        "leaving": host.leaving,
         "version": host.version or None,
         "reported_at": timestamp(host.reported_at) if host.reported_at else None,
         **readings,
@@ -183,7 +186,7 @@ def _replica(fleet: Fleet, model: Model, replica: Replica) -> Json:
         "host": replica.host,
         "devices": layout.devices,
         "parts": [
-            _part(each, [replica, *remote])
+            _part(each, [replica, *remote], fleet.hosts.get(each.host))
             for each in shown_parts(host.name, spec.layout, fleet.hosts)
         ],
         "state": status.state if replica.wanted or status.state == "failed" else "stopping",
@@ -218,9 +221,10 @@ def _replica(fleet: Fleet, model: Model, replica: Replica) -> Json:
     }
 
 
-def _part(shown: ShownPart, running: Sequence[Replica]) -> Json:
+def _part(shown: ShownPart, running: Sequence[Replica], host: Host | None) -> Json:
     status = next((each.status for each in running if each.host == shown.host), None)
-    state = {"state": status.state if status else "lost", "pid": status and status.pid}
+    absent = "offline" if host and host.state == "offline" else "lost"
+    state = {"state": status.state if status else absent, "pid": status and status.pid}
     return structs.asdict(shown) | state
 
 

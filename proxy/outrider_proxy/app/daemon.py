@@ -16,6 +16,7 @@ from outrider_protos.errors import OutriderError
 from outrider_protos.link import address
 from outrider_protos.runtime import claim_directory, race
 from outrider_proxy.app import shared_store
+from outrider_proxy.app.lifetime_events import recorded_run
 from outrider_proxy.app.services import Services
 from outrider_proxy.app.settings import ProxySettings
 from outrider_proxy.app.web import web_application
@@ -72,11 +73,13 @@ async def running_proxy(settings: ProxySettings) -> AsyncIterator[Proxy]:
         events = EventLog(state.events)
         role = shared_store.role_on(store, state, events)
         port = listener.getsockname()[1]
-        services = Services(settings, state, events, role, address(socket.gethostname(), port))
+        name = address(socket.gethostname(), port)
+        services = Services(settings, state, events, role, name)
         stack.push_async_callback(journal.try_to_commit)
         credentials = services.credentials
         await credentials.establish()
         services.secret_files.write()
+        stack.enter_context(recorded_run(events, name))
 
         link = LinkService(
             credentials,

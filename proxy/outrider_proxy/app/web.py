@@ -3,6 +3,7 @@
 from aiohttp import web
 
 from outrider_proxy.admin.disk import disk_routes
+from outrider_proxy.admin.explanations import ExplanationRoutes
 from outrider_proxy.admin.keys import KeyRoutes
 from outrider_proxy.admin.logs import log_routes
 from outrider_proxy.admin.model_loading import ModelLoadingRoutes
@@ -78,6 +79,8 @@ def web_application(services: Services, agent_port: int) -> web.Application:
     app.add_routes(disk_routes(cluster))
     loading = ModelLoadingRoutes(catalog, gateway, scheduler, services.recent_requests)
     app.add_routes(loading.routes())
+    why = ExplanationRoutes(catalog, cluster, scheduler, services.operator, events, services.logs)
+    app.add_routes(why.routes())
     app.add_routes(log_routes(services.logs, cluster, catalog))
     listeners, credentials = services.request_listeners, services.credentials
     app.add_routes(metrics_routes(catalog, cluster, scheduler, events, listeners, credentials))

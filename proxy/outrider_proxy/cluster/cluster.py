@@ -24,6 +24,7 @@ class Cluster:
                 name,
                 "offline" if name in state.clean_shutdowns.rows else "lost",
                 HostReading(shared=name in state.shared.rows),
+                is_awaited=name not in state.clean_shutdowns.rows,
             )
             for name in state.enrolments.rows
         }
@@ -44,7 +45,8 @@ class Cluster:
         models, measurements = dict(self._state.models), self._state.measurements()
         hosts, replicas = dict(self.hosts), dict(self.replicas)
         moves, parts = dict(self.moves), dict(self.parts)
-        return Fleet(hosts, models, replicas, demand, use, measurements, moves, parts)
+        drains = dict(self._state.drains.rows)
+        return Fleet(hosts, models, replicas, demand, use, measurements, moves, parts, drains)
 
     def changed(self) -> None:
         for listener in self.listeners:

@@ -31,6 +31,12 @@ class HostDisconnected(Effect, frozen=True):
     """Its agent may or may not have said that it would."""
 
 
+class ReplicasLost(Effect, frozen=True):
+    """The host has fallen silent or left with these replicas and parts. It may bring them back."""
+
+    replicas: list[Replica]
+
+
 class AgentStarted(Effect, frozen=True):
     """This proxy has not met this run of the agent before."""
 

@@ -7,6 +7,7 @@ from outrider_proxy.cluster.measurement_recorder import MeasurementRecorder
 from outrider_proxy.cluster.model_status import ModelStatusWriter
 from outrider_proxy.cluster.pruning import Pruner
 from outrider_proxy.cluster.quarantine_manager import QuarantineManager
+from outrider_proxy.cluster.replacements import ReplacementRecorder
 from outrider_proxy.cluster.span_recorder import SpanRecorder
 from outrider_proxy.fleet.hosts import Host
 from outrider_proxy.store.event_log import EventLog
@@ -21,6 +22,7 @@ class Recorder:
         self._model_status = ModelStatusWriter(state, cluster, events)
         self._attached = AttachedRecorder(state, events, self.quarantines, self._model_status)
         self._pruner = Pruner(state, events)
+        self._replacements = ReplacementRecorder(cluster, events)
         self._state = state
         self._cluster = cluster
         self._events = events
@@ -30,6 +32,7 @@ class Recorder:
         if self._cluster.role.is_leading:
             for effect in found:
                 self._record(host, effect)
+                self._replacements.follow(effect)
 
     def _record(self, host: Host, effect: effects.Effect) -> None:
         state, quarantines, measurements = self._state, self.quarantines, self.measurements

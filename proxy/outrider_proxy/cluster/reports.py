@@ -17,6 +17,8 @@ from outrider_proxy.store.state import State
 
 # A session that has reported this lately is alive, and a second one under its name is refused.
 _ALIVE_SECONDS = 5
+# After the proxy's start, a host is shown as lost only when it has had this long to come back.
+_RECONNECT_SECONDS = 15
 
 
 class ReportHandler:
@@ -34,6 +36,7 @@ class ReportHandler:
         self._record = recorder.record
         self._orders = orders
         self._monitor = HostMonitor()
+        self._awaited_until: float | None = events.clock() + _RECONNECT_SECONDS
         state.journal.listeners.append(self.follow_store)
 
     def connect(self, session: Session) -> None:
@@ -61,7 +64,8 @@ class ReportHandler:
             return
         del self.sessions[name]
         # If the host comes back with its replicas, they are adopted.
-        for replica in cluster.replicas_on(name):
+        replicas = cluster.replicas_on(name)
+        for replica in replicas:
             cluster.remove_replica(replica)
         host = cluster.hosts[name]
         if not host.is_away:
@@ -69,7 +73,7 @@ class ReportHandler:
             cluster.update_host(name, state=state, paths={}, leaving=False)
             self._record(host, effects.HostDisconnected())
             if not self.is_closing:
-                self._record(host, self._monitor.left(host))
+                self._record(host, self._monitor.left(host), effects.ReplicasLost(replicas))
         cluster.changed()
 
     def relay_opened(self, session: Session) -> None:
@@ -89,6 +93,7 @@ class ReportHandler:
             reported_at=self._clock(),
             files=report.files,
             leaving=report.leaving,
+            is_awaited=False,
         )
         self.role.saw(report.epoch)
         joined = self._monitor.joined(host, hello.boot, hello.instance) if before.is_away else []
@@ -111,7 +116,12 @@ class ReportHandler:
                 cluster.update_host(name, state="frozen")
                 replicas = cluster.replicas_on(name)
                 self._record(host, self._monitor.froze(host, session.hello.boot, replicas, silence))
+                self._record(host, effects.ReplicasLost(replicas))
                 changed = True
+        if self._awaited_until is not None and now >= self._awaited_until:
+            self._awaited_until = None
+            for name in [each.name for each in cluster.hosts.values() if each.is_awaited]:
+                cluster.update_host(name, is_awaited=False)
         if changed:
             cluster.changed()
 

@@ -21,15 +21,19 @@ class OperatorActions:
     reports: ReportHandler
 
     async def drain(self, name: str, *, draining: bool) -> None:
-        self._host(name)
+        self.host(name)
+        if draining and name in self.state.drains.rows:
+            return
         await self.state.drains.save(name, self.events.clock() if draining else None)
-        host = self._host(name)
+        host = self.host(name)
         if host.state in ("healthy", "draining") and not host.leaving:
             self.cluster.update_host(name, state="draining" if draining else "healthy")
         if draining:
             self.events.record("host_draining", f"{name} is being drained", host=name)
         else:
-            self.events.record("host_undrained", f"{name} takes models again", host=name)
+            is_back = self.host(name).state == "healthy"
+            message = f"{name} {'takes models again' if is_back else 'is no longer drained'}"
+            self.events.record("host_undrained", message, host=name)
         self.cluster.changed()
 
     async def remove_host(self, name: str) -> None:
@@ -37,7 +41,7 @@ class OperatorActions:
         state = self.state
         # A host that enrolled and never connected is not among the cluster's hosts.
         if name not in state.enrolments.rows:
-            self._host(name)
+            self.host(name)
         state.enrolments.revoke(name, None)
         for table in (state.drains, state.clean_shutdowns, state.shared):
             table.note(name, None)
@@ -67,7 +71,7 @@ class OperatorActions:
                 cluster.put_replica(each, degraded="", starved="")
         cluster.changed()
 
-    def _host(self, name: str) -> Host:
+    def host(self, name: str) -> Host:
         if name not in self.cluster.hosts:
             message = f"No host is named {name!r}. See `outrider status`."
             raise ApiError(404, "host_not_found", message)

@@ -140,6 +140,8 @@ class Host(Struct, frozen=True, gc=False):
     leaving: bool = False
     # What its network is taken for, towards hosts to which no path has been measured.
     link: PoolPath = PoolPath()
+    # The proxy has only just started, and this host has yet to report. It is handled as lost.
+    is_awaited: bool = False
 
     @property
     def is_away(self) -> bool:
@@ -156,7 +158,9 @@ class Host(Struct, frozen=True, gc=False):
         """Its state, for a sentence."""
         if self.reading.withdrawn:
             return f"offline ({self.reading.withdrawn})"
-        return "offline" if self.is_excused else self.state
+        if self.is_excused:
+            return "offline"
+        return "reconnecting" if self.is_awaited else self.state
 
     def measured_path_to(self, other: "Host") -> PoolPath | None:
         return self.reading.pool.by_host.get(other.name) if self.reading.pool else None

@@ -64,6 +64,8 @@ class Fleet(Struct, frozen=True, dict=True):
     moves: Mapping[str, Moves] = {}
     # The remote parts of replicas, by their own ids.
     parts: Mapping[str, Replica] = {}
+    # When the operator drained each host. That lasts through any state of the host.
+    drains: Mapping[str, float] = {}
 
     @cached_property
     def replicas_by_host(self) -> Mapping[str, list[Replica]]:

@@ -28,7 +28,7 @@ def of_host(fleet: Fleet, host: Host, quarantines: list[Quarantine]) -> str:
     if host.is_excused:
         return "offline"
     if host.state != "healthy":
-        return host.state
+        return host.condition
     is_slow = any(each.degraded for each in fleet.replicas_by_host.get(host.name, ()))
     # A card that no engine can use is a lasting fact of many a sound host.
     cards = {of_device(fleet, host, each, quarantines) for each in host.reading.devices}
@@ -37,8 +37,15 @@ def of_host(fleet: Fleet, host: Host, quarantines: list[Quarantine]) -> str:
     return "degraded" if is_slow or has_faulty_card or has_slow_place else "healthy"
 
 
+def of_drain(fleet: Fleet, host: Host) -> str | None:
+    """How far the operator's drain has come, whatever else the host's state is."""
+    if host.name not in fleet.drains:
+        return None
+    return "draining" if fleet.replicas_by_host.get(host.name) else "drained"
+
+
 def of_device(fleet: Fleet, host: Host, device: Device, quarantines: list[Quarantine]) -> str:
-    if host.is_excused:
+    if host.is_excused or host.state == "offline":
         return "offline"
     if host.is_away or host.state == "frozen":
         return "frozen" if host.state == "frozen" else "lost"

@@ -20,7 +20,7 @@ Labels = Mapping[str, str]
 Readings = Mapping[str, tuple[str, str, float]]
 
 _MIB = 1 << 20
-_DEVICE_STATES = ("healthy", "degraded", "frozen", "lost", "unusable", "suspect")
+_DEVICE_STATES = ("healthy", "degraded", "frozen", "lost", "unusable", "suspect", "offline")
 _HOST: Readings = {
     "cpu_percent": ("host_cpu_busy_ratio", "Of all cores.", 0.01),
     "ram_total_mib": ("host_memory_size_bytes", "RAM.", _MIB),
@@ -78,7 +78,7 @@ class Gauges(Collector):
     def _host(self, host: Host, quarantines: list[Quarantine]) -> None:
         labels = {"host": host.name}
         state = states.of_host(self._fleet, host, quarantines)
-        self._state("host", labels, state, get_args(HostState))
+        self._state("host", labels, state, (*get_args(HostState), "reconnecting"))
         self._set("host_quarantines", "Quarantines in force.", labels, len(quarantines))
         self._bandwidth("host_cpu", labels, throughput_key(host.name, CPU))
         # A silent host's last report is out of date, so it gives no readings.

@@ -39,6 +39,8 @@ def why_chosen(workload: Workload, fleet: Fleet, now: float, option: Option) -> 
     else:
         fit = f"{layout.ram_mib:,} of {candidate.ram_free:,.0f} MiB of free RAM"
     parts = [f"takes {fit}", _speed(option)]
+    if pins := workload.model.settings.on:
+        parts.append(f"the model is pinned to {', '.join(pins)}")
     if not option.measured:
         parts += [
             f"{each.device.name!r} is not a known card, so its speed is a guess"

@@ -45,6 +45,8 @@ class Wait(Struct, frozen=True):
     hopeless: bool = False
     # Other models hold the memory, and will give it up in turn.
     for_rivals: bool = False
+    # The ids of the replicas that hold it.
+    holders: tuple[str, ...] = ()
 
 
 Action = Start | Stop | Wait

@@ -25,6 +25,7 @@ _EXPECTED_GAIN, _MEASURED_GAIN = 1.3, 1.15
 _RESTART_GAIN = 1.5
 _DEGRADED_COOLDOWN_SECONDS = 5
 _MOST_DOUBLINGS = 6
+_NOT_ON_GPUS = "cannot hold it wholly on a fast GPU"
 _SPAN_REST_SECONDS, _SPANS_REMEMBERED_SECONDS = 300, 24 * 3600
 
 
@@ -33,6 +34,14 @@ class Proposal(NamedTuple):
     reason: str
     # The id of the replica whose place it takes, if it proves better.
     replaces: str
+
+
+class Offer(NamedTuple):
+    """What another place has over a replica's own, or else why it is not worth a move."""
+
+    advantage: str | None = None
+    # Completes a sentence whose subject is the other place.
+    obstacle: str | None = None
 
 
 class Outcome(Struct, frozen=True):
@@ -48,14 +57,17 @@ def counted(earlier: Moves | None, policy: Policy, now: float) -> Moves:
 
 
 def may_move(replica: Replica, fleet: Fleet, policy: Policy, now: float) -> bool:
-    """Whether a replica's cooldown is over. Each move in a row doubles it."""
-    if replica.ready_at is None or replica.status.postponed:
-        return False
-    if not replica.degraded and now - replica.ready_at < policy.settle_seconds:
-        return False
+    return not replica.status.postponed and now >= may_move_at(replica, fleet, policy)
+
+
+def may_move_at(replica: Replica, fleet: Fleet, policy: Policy) -> float:
+    """When a replica's cooldown is over. Each move in a row doubles it."""
+    if replica.ready_at is None:
+        return math.inf
+    settled = -math.inf if replica.degraded else replica.ready_at + policy.settle_seconds
     moves = fleet.moves.get(replica.spec.model)
     first = min(_DEGRADED_COOLDOWN_SECONDS if replica.degraded else math.inf, policy.settle_seconds)
-    return moves is None or now - moves.last_at >= _cooldown(moves, first)
+    return max(settled, moves.last_at + _cooldown(moves, first)) if moves else settled
 
 
 def vacated(fleet: Fleet, replica: Replica) -> Fleet:
@@ -64,12 +76,20 @@ def vacated(fleet: Fleet, replica: Replica) -> Fleet:
     return structs.replace(fleet, replicas={**fleet.replicas, replica.id: leaving})
 
 
-def propose(model: Model, replica: Replica, fleet: Fleet, now: float) -> Proposal | None:
+def best_other_place(
+    model: Model, replica: Replica, fleet: Fleet, now: float
+) -> tuple[sizing.Choice, Fleet]:
+    """Where a replacement would start, and the snapshot in which that was chosen."""
     fleet = _without_futile_places(replica, vacated(fleet, replica))
+    return sizing.choose(model, model.context or replica.spec.config.context, fleet, now), fleet
+
+
+def propose(model: Model, replica: Replica, fleet: Fleet, now: float) -> Proposal | None:
     if replica.degraded:
+        fleet = _without_futile_places(replica, vacated(fleet, replica))
         return _propose_for_degraded(model, replica, fleet, now)
-    choice = sizing.choose(model, model.context or replica.spec.config.context, fleet, now)
-    advantage = _expected_advantage(replica, choice, fleet, now, _EXPECTED_GAIN)
+    choice, fleet = best_other_place(model, replica, fleet, now)
+    advantage = weigh(replica, choice, fleet, now).advantage
     reason = f"moving from {replica.host}, for {advantage}"
     return Proposal(choice, reason, replica.id) if advantage else None
 
@@ -93,7 +113,7 @@ def reason_to_restart(model: Model, replica: Replica, fleet: Fleet, now: float) 
     quarantines = last_resorts.applying(fleet.measurements.quarantines, model.name, option)
     if any(each.needs_trial or each.kind in NO_TRIAL for each in quarantines):
         return None
-    advantage = _expected_advantage(replica, choice, fleet, now, _RESTART_GAIN)
+    advantage = weigh(replica, choice, fleet, now, _RESTART_GAIN).advantage
     hosts = " and ".join(sorted(option.hosts))
     return advantage and f"it starts again on {hosts}, for {advantage}"
 
@@ -107,16 +127,23 @@ def has_silent_card(replica: Replica, fleet: Fleet) -> bool:
     )
 
 
-def _expected_advantage(
-    replica: Replica, choice: sizing.Choice, fleet: Fleet, now: float, needed_gain: float
-) -> str | None:
+def weigh(
+    replica: Replica,
+    choice: sizing.Choice,
+    fleet: Fleet,
+    now: float,
+    needed_gain: float = _EXPECTED_GAIN,
+) -> Offer:
+    """Whether the choice is expected to be worth a move."""
     model, option = choice.workload.model, choice.option
-    if option is None or option.tight or option.suspect:
-        return None
+    if option is None or option.tight:
+        return Offer(obstacle="may not have enough free memory")
+    if option.suspect:
+        return Offer(obstacle="has a suspect card, which must first pass a test")
     if option.fallback and _is_on_one_hosts_gpus(replica.host, replica.spec.layout):
-        return None
+        return Offer(obstacle=_NOT_ON_GPUS)
     if not _is_worth_a_try(option, replica, fleet, now):
-        return None
+        return Offer(obstacle="would span hosts, and the last span that was tried was no faster")
     speed = _usual_speed(model, replica, fleet)
     if replica.degraded:
         speed = replica.status.tokens_per_second
@@ -127,12 +154,12 @@ def _expected_advantage(
     # A place that is in quarantine for slowness can be worth a move only for its speed.
     quarantines = last_resorts.applying(fleet.measurements.quarantines, model.name, option)
     if gain < _EXPECTED_GAIN and any(each.holds(now) for each in quarantines):
-        return None
+        return Offer(obstacle="is in quarantine for slowness")
     # Slots that cost a span nothing are no reason to stay on a fallback, nor the other way round.
     is_like = len(option.layout.parts) == len(replica.spec.layout.parts)
     if is_like and choice.workload.config.slots < replica.spec.config.slots:
         needed_gain = math.inf
-    return _advantage(model, replica, option.host, option.layout, fleet, gain, needed_gain)
+    return _offer(model, replica, option.host, option.layout, fleet, gain, needed_gain)
 
 
 def compare(model: Model, current: Replica, replacement: Replica, fleet: Fleet) -> Outcome:
@@ -148,7 +175,7 @@ def compare(model: Model, current: Replica, replacement: Replica, fleet: Fleet) 
         return Outcome(False, speeds)
     others = {key: each for key, each in fleet.replicas.items() if key != replacement.id}
     place = (replacement.host, replacement.spec.layout, structs.replace(fleet, replicas=others))
-    advantage = _advantage(model, current, *place, gain, _MEASURED_GAIN)
+    advantage = _offer(model, current, *place, gain, _MEASURED_GAIN).advantage
     return Outcome(bool(advantage), f"{advantage}; {speeds}" if advantage else speeds)
 
 
@@ -268,7 +295,7 @@ def _is_clearly_faster(option: Option, replica: Replica) -> bool:
     return option.prompt_tokens_per_second >= _EXPECTED_GAIN * _probed_speed(replica)
 
 
-def _advantage(
+def _offer(
     model: Model,
     current: Replica,
     host: str,
@@ -276,32 +303,46 @@ def _advantage(
     fleet: Fleet,
     gain: float,
     needed_gain: float,
-) -> str | None:
+) -> Offer:
     """What another place has over the current's, in placement's own order of preference."""
     old = current.spec.layout
     before, after = len(old.hosts(current.host)), len(layout.hosts(host))
     if before > 1 or after > 1:
         # A span on GPUs competes with fallbacks by speed. Pooled RAM yields to all else.
         if _is_on_one_hosts_gpus(current.host, old) or (after > before and not layout.gpus):
-            return None
+            return Offer(obstacle=f"would need {after} hosts in place of {before}")
         is_enough = _is_on_one_hosts_gpus(host, layout) or not old.gpus
         if after < before and (is_enough or (gain >= 1 and layout.offload == old.offload)):
-            return f"fewer hosts ({after} in place of {before})"
+            return Offer(f"fewer hosts ({after} in place of {before})")
     elif (old.offload == "gpu") != (layout.offload == "gpu"):
-        return "a place wholly on GPUs" if layout.offload == "gpu" and gain >= 1 else None
+        if layout.offload != "gpu":
+            return Offer(obstacle=_NOT_ON_GPUS)
+        return Offer("a place wholly on GPUs") if gain >= 1 else _too_slow(gain, 1)
     elif old.offload == "gpu" and model.settings.prefer == "fewest-gpus":
         if layout.gpus < old.gpus:
-            return f"fewer GPUs ({layout.gpus} in place of {old.gpus})"
+            return Offer(f"fewer GPUs ({layout.gpus} in place of {old.gpus})")
         if layout.gpus > old.gpus:
-            return None
+            return Offer(obstacle=f"would need {layout.gpus} GPUs in place of {old.gpus}")
     siblings = [
         each.host
         for each in fleet.replicas_by_model.get(model.name, ())
         if each.wanted and each.id != current.id and not is_stuck(each)
     ]
     if before == after == 1 and (relief := siblings.count(current.host) - siblings.count(host)):
-        return "a host with fewer of its replicas" if relief > 0 else None
-    return f"{gain:.1f} times the speed" if gain >= needed_gain else None
+        if relief < 0:
+            return Offer(obstacle="has more of the model's replicas")
+        return Offer("a host with fewer of its replicas")
+    if gain >= needed_gain:
+        return Offer(f"{gain:.1f} times the speed")
+    if needed_gain == math.inf:
+        return Offer(obstacle="has room only for fewer slots")
+    return _too_slow(gain, needed_gain)
+
+
+def _too_slow(gain: float, needed: float) -> Offer:
+    # Never rounded up to the gain that it falls short of.
+    shown = min(gain, needed - 0.01)
+    return Offer(obstacle=f"would give {shown:.2f} times the speed, and a move needs {needed:g}")
 
 
 def _usual_speed(model: Model, replica: Replica, fleet: Fleet) -> float | None:

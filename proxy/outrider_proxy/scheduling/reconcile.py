@@ -272,9 +272,8 @@ class _Round:
         else:
             victims = fewest_victims(evictable, without)
         holders = ", ".join(each.describe() for each in victims)
-        self._actions.append(
-            Wait(model.name, f"it is waiting for the memory of {holders}", for_rivals=True)
-        )
+        reason, ids = f"it is waiting for the memory of {holders}", tuple(r.id for r in victims)
+        self._actions.append(Wait(model.name, reason, for_rivals=True, holders=ids))
         return True
 
     def _why_nowhere(self, choice: sizing.Choice) -> str:

@@ -10,7 +10,7 @@ from outrider_proxy.fleet.replicas import Replica
 from outrider_proxy.store.state import Event
 from outrider_proxy.store.tables import Table
 
-_KEPT = 1000
+KEPT = 1000
 
 log = structlog.get_logger()
 
@@ -38,7 +38,7 @@ class EventLog:
         self._tick = max(self._tick + 1, int(self.clock() * 1e6))
         event = Event(self.clock(), kind, message, host, model, evidence, trouble)
         self._table.note(f"{self._tick:018}-{self._writer}", event)
-        while len(self._table.rows) > _KEPT:
+        while len(self._table.rows) > KEPT:
             self._table.note(min(self._table.rows), None)
         (log.warning if trouble else log.info)(message, kind=kind)
         for listener in self.listeners:

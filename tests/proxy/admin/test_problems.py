@@ -62,7 +62,7 @@ def test_many_lost_hosts_are_one_problem():
 def test_a_model_on_the_cpu_beside_an_idle_card_is_two_warnings():
     idle = gpu("3090", undriven="No engine drives it. Run `outrider engine install cuda`.")
     card, replica = problems(load(fleet(host("attic", idle)), CODER))
-    assert card.what.startswith("GPU gpu0 of attic is idle: No engine drives it.")
+    assert card.what.startswith("RTX 3090 at gpu0 of attic is idle: No engine drives it.")
     assert (replica.severity, replica.what) == ("warning", "coder runs on attic, on the CPU.")
 
 
@@ -79,7 +79,7 @@ def test_a_slow_replica_and_its_quarantine_are_told_once():
         measurements=replace(loaded.measurements, quarantines={slow.key: slow}),
     )
     (problem,) = problems(sick)
-    assert problem.what == "coder on attic (GPU gpu0) is slow: it makes 3 tokens/s."
+    assert problem.what == "coder on attic (RTX 3090 at gpu0) is slow: it makes 3 tokens/s."
     assert problem.quarantine == slow.key
 
 
@@ -88,7 +88,7 @@ def test_a_lost_card_and_its_quarantine_are_told_once():
     (problem,) = problems(
         fleet(host("attic", gpu("3090", fault="It fell off")), quarantines=[lost])
     )
-    assert problem.what == "GPU gpu0 of attic is lost: It fell off."
+    assert problem.what == "RTX 3090 at gpu0 of attic is lost: It fell off."
 
 
 @pytest.mark.parametrize(
@@ -124,6 +124,7 @@ def test_a_failure_that_is_over_is_a_notice_for_ten_minutes():
 
 def test_the_worst_comes_first():
     hosts = fleet(host("a", state="draining"), host("b", state="lost"), models={"coder": CODER})
+    hosts = replace(hosts, drains={"a": NOW})
     found = problems(hosts, Wait("coder", "It fits nowhere.", hopeless=True))
     assert [each.severity for each in found] == ["critical", "warning", "notice"]
 

@@ -38,7 +38,7 @@ def test_a_card_that_stays_broken_is_never_shown_as_healthy_and_is_tested_ever_m
     setattr(scene.card("attic"), fault, True)
     scene.until_next("device_suspect", 15)
     assert scene.run(15, until=lambda: scene.where() == ["garage gpu0"])
-    assert scene.problems()[0].what.startswith(f"{CARD} is suspect: the engine of m")
+    assert scene.problems()[0].what.startswith("RTX 4090 at gpu0 of attic is suspect: the engine")
 
     def looks_well():
         return not scene.problems() or scene.card_states("attic") == ["healthy"]
@@ -101,7 +101,7 @@ def test_a_start_that_is_stuck_is_a_problem_within_seconds_and_the_model_starts_
     scene.card("attic").frozen = True
     scene.add(kept(LARGE))
     scene.until_next("replica_stalled", 30)
-    assert scene.problems()[0].what == "The start of m on attic (GPU gpu0) is stuck."
+    assert scene.problems()[0].what == "The start of m on attic (RTX 4090 at gpu0) is stuck."
     scene.run(1)
     assert scene.loads() == ["attic gpu0", "garage gpu0"]
 
