@@ -20,6 +20,7 @@ def cluster(shared_cluster):
 
 def show(visit, cluster, status):
     visit.page.route("**/admin/api/status", lambda route: route.fulfill(json=status))
+    visit.page.route("**/admin/api/logs/*", lambda route: route.fulfill(json={"replicas": []}))
     return visit.sign_in(cluster)
 
 
