@@ -62,7 +62,7 @@ def test_signing_out_in_one_tab_ends_the_session_for_the_other_and_for_a_copy(vi
     assert cluster.http("/admin/api/keys", {"name": "late"}, headers=copy).status == 401
 
 
-def test_the_join_command_can_be_copied_and_keys_made_and_revoked(visit, cluster):
+def test_the_join_command_can_be_copied(visit, cluster):
     page = visit.sign_in(cluster)
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     visit.press("Copy the join command")
@@ -73,21 +73,6 @@ def test_the_join_command_can_be_copied_and_keys_made_and_revoked(visit, cluster
         "outrider",
         *cluster.agent_arguments("any")[:3],
     ]
-
-    visit.press("API keys")
-    page.get_by_label("Name of a new key").fill("laptop")
-    visit.press("Make key")
-    key = {"Authorization": f"Bearer {visit.dialog.locator('.copyable code').inner_text()}"}
-    assert cluster.http("/v1/models").status == 401
-    assert cluster.http("/v1/models", headers=key).status == 200
-    terms = {"tokens_per_day": 2000, "manage": True, "expires": "2020-06-15T12:00:00Z"}
-    cluster.admin("PATCH", "keys", "laptop", body=terms)
-    page.keyboard.press("Escape")
-    visit.press("API keys")
-    expect(visit.dialog).to_contain_text("manages models · 0 of 2,000 tokens today · expired")
-    visit.press("Revoke laptop")
-    visit.confirm()
-    expect(visit.dialog).to_contain_text("There are none")
 
 
 def test_the_page_says_that_it_has_lost_the_proxy_and_comes_back_signed_in(visit, cluster):

@@ -1,11 +1,15 @@
 // The signed-in page: its sections, the one open dialog, and the outcome of the last action.
 
 import { AddModel } from "./dialogs/add-model.js";
+import { Available } from "./dialogs/available.js";
 import { Chat } from "./dialogs/chat.js";
+import { Disk } from "./dialogs/disk.js";
+import { EditModel } from "./dialogs/edit-model.js";
 import { HostDetails } from "./dialogs/host.js";
 import { AddHost } from "./dialogs/join.js";
 import { Keys } from "./dialogs/keys.js";
 import { ModelDetails } from "./dialogs/model.js";
+import { Usage } from "./dialogs/usage.js";
 import { Question, Toast } from "./lib/controls.js";
 import { useFleet } from "./lib/fleet.js";
 import { useUntilAnswered } from "./lib/request.js";
@@ -18,7 +22,7 @@ import { Requests } from "./sections/requests.js";
 import { Timeline } from "./sections/timeline.js";
 import { Verdict } from "./sections/verdict.js";
 
-const DIALOGS = { AddHost, AddModel, Chat, HostDetails, Keys, ModelDetails };
+const DIALOGS = { AddHost, AddModel, Available, Chat, Disk, EditModel, HostDetails, Keys, ModelDetails, Usage };
 const TOAST_MS = 4000;
 
 export function Dashboard() {

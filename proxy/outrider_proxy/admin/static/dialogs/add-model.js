@@ -1,92 +1,69 @@
-// Adding a model, with a preview of where it would run.
+// Adding a model or a variant, with a preview of where it would run.
 
-import { admin } from "../lib/api.js";
-import { Dialog, Failure } from "../lib/controls.js";
-import { html, usePage, useRef, useState } from "../lib/view.js";
-import { Plan } from "./plan.js";
+import { FormDialog } from "../forms/fields.js";
+import { useForm } from "../forms/form.js";
+import { FIELDS, NAME, sortOf } from "../forms/model-fields.js";
+import { ModelSettings, Preview, stored, usePreview } from "../forms/model-settings.js";
+import { admin, ApiError } from "../lib/api.js";
+import { Button } from "../lib/controls.js";
+import { html, usePage } from "../lib/view.js";
 
-const EXAMPLE = "HuggingFaceTB/SmolLM2-360M-Instruct";
-
-const nameFor = (source) =>
-  source.split(/[?#]/)[0].split("/").findLast(Boolean)?.replace(/\.gguf$/i, "").toLowerCase() ?? "";
-
-/** An empty field leaves the choice to the scheduler. */
-function settingsIn(form) {
-  const { source, context, slots, replicas, prefer, on } = Object.fromEntries(new FormData(form));
-  const whole = (text) => (text === "" ? null : Number(text));
-  return {
-    source: source.trim(),
-    context: whole(context),
-    slots: whole(slots),
-    replicas: whole(replicas),
-    prefer,
-    on: on.split(",").map((each) => each.trim()).filter(Boolean),
-  };
+/** The name of a source's file, or else of its repository. */
+function nameFor(source) {
+  const path = source.trim().split(/[?#]/)[0].replace(/^(ollama|attached):/, "");
+  if (sortOf(path) === "variant") return "";
+  const last = path.replace(/(\/[^/]+\/[^/]+)\/tree\/.*/, "$1").split("/").findLast(Boolean) ?? "";
+  return last.replace(/(-\d{5}-of-\d{5})?\.gguf$|:latest$|@[^:]*/gi, "").toLowerCase();
 }
 
-export function AddModel() {
+const Browse = () => {
+  const { open } = usePage();
+  return html`<button type="button" onClick=${() => open("Available")}>Choose from what the hosts have</button>`;
+};
+
+/** `name` is a source to start from. */
+export function AddModel({ name: given = "" }) {
   const { close, refresh, setToast } = usePage();
-  const [{ plan, error, doing }, setOutcome] = useState({});
-  const [suggestedName, suggestName] = useState("");
-  // Counts edits, so that a plan for settings that have changed since is never shown.
-  const edits = useRef(0);
+  const form = useForm([NAME, ...FIELDS], ({ source = given }) => ({
+    source: given,
+    replicas: sortOf(source) === "files" ? 1 : 0,
+  }));
+  const [found, preview] = usePreview(form);
+  const source = form.typed.source ?? given;
+  const sort = sortOf(source);
 
-  function edited(event) {
-    edits.current += 1;
-    suggestName(nameFor(event.currentTarget.elements.source.value.trim()));
-    setOutcome({ doing });
+  function body() {
+    const settings = form.settings();
+    const name = settings.name ?? nameFor(source);
+    if (!settings.source) throw new ApiError("Say where the model comes from.", 400, { param: "source" });
+    if (!name) throw new ApiError("Give it a name.", 400, { param: "name" });
+    return { ...settings, name };
+  }
+  async function add() {
+    const added = await admin("POST", ["models"], { body: body() });
+    await refresh();
+    setToast(stored(`Added ${added.name}.`, added));
+    if (form.element.current) close();
+  }
+  async function submit(action) {
+    if (action === "preview") return preview(() => admin("POST", ["preview"], { body: body() }));
+    const { error } = await form.run(add, "It was not added.");
+    if (error && !form.element.current) setToast({ text: error.message, isError: true });
   }
 
-  async function submit(event) {
-    event.preventDefault();
-    if (doing) return;
-    const [form, before] = [event.target, edits.current];
-    const body = settingsIn(form);
-    setOutcome({ plan, doing: "A host is reading the model's header…" });
-    try {
-      if (event.submitter.value === "preview") {
-        const found = await admin("POST", ["plan"], { body });
-        return setOutcome(edits.current === before ? { plan: found } : {});
-      }
-      const name = form.elements.name.value.trim() || suggestedName;
-      await admin("POST", ["models"], { body: { ...body, name } });
-      setToast({ text: `Added ${name}.` });
-      refresh();
-      if (form.isConnected) close();
-    } catch (refusal) {
-      setOutcome({ error: refusal });
-      if (!form.isConnected) setToast({ text: refusal.message, isError: true });
-    }
-  }
-
-  return html`<${Dialog} title="Add a model">
-    <form class="fields" autocomplete="off" spellcheck=${false} onInput=${edited} onSubmit=${submit}>
-      <label class="wide">
-        Source
-        <input name="source" required autofocus placeholder=${EXAMPLE} />
-        <small>A Hugging Face repository, or the URL or path of a GGUF file</small>
-      </label>
-      <label class="half">Name<input name="name" placeholder=${suggestedName} /></label>
-      <label class="half">Only on hosts<input name="on" placeholder="any" /></label>
-      <label>Context<input name="context" type="number" min="64" placeholder="auto" /></label>
-      <label>Slots<input name="slots" type="number" min="1" placeholder="auto" /></label>
-      <label>Keep loaded<input name="replicas" type="number" min="0" defaultValue="1" /></label>
-      <label>
-        Prefer
-        <select name="prefer">
-          <option value="fewest-gpus">fewest GPUs</option>
-          <option value="speed">speed</option>
-        </select>
-      </label>
-      <div class="wide" aria-live="polite">
-        ${plan && html`<${Plan} plan=${plan} />`}
-        <${Failure} error=${error} />
-      </div>
-      <div class="wide buttons">
-        <span class="faint">${doing}</span>
-        <button value="preview" aria-disabled=${Boolean(doing)}>Preview plan</button>
-        <button class="primary" aria-disabled=${Boolean(doing)}>Add</button>
-      </div>
-    </form>
+  const more = {
+    source: { autofocus: !given, Extra: !form.changed.length && !given && Browse },
+    name: { autofocus: Boolean(given), placeholder: nameFor(source) },
+  };
+  return html`<${FormDialog}
+    title=${sort === "variant" ? "Add a variant" : "Add a model"}
+    form=${form}
+    submit=${submit}
+    doing=${sort === "files" && "Reading its header…"}
+    buttons=${html`<${Button} value="preview" busy=${form.busy}>Preview plan<//>
+      <${Button} class="primary" busy=${form.busy}>Add<//>`}
+  >
+    <${ModelSettings} form=${form} sort=${sort} isNew more=${more} />
+    <${Preview} found=${found} sort=${sort} isNew />
   <//>`;
 }

@@ -1,33 +1,26 @@
-// One model in full: its replicas, why they are where they are, and their output.
+// One model in full: what it is, what can be done to it, where it runs and how well.
 
 import { admin } from "../lib/api.js";
 import { SpeedChart } from "../lib/chart.js";
-import { Action, Dialog, Facts, Failure, ModelName, Prose } from "../lib/controls.js";
-import { count, joined, number, seconds } from "../lib/format.js";
+import { Dialog, Facts, ModelName } from "../lib/controls.js";
+import { bytes, joined, number, seconds } from "../lib/format.js";
 import { usePolled } from "../lib/hooks.js";
 import { html, usePage } from "../lib/view.js";
-import { LoadOrUnload, Place } from "../sections/models.js";
 import { Logs } from "./logs.js";
-import { Plan } from "./plan.js";
+import { ModelActions } from "./model-actions.js";
+import { Placement } from "./placement.js";
 
 export function ModelDetails({ name }) {
-  const { status, history, open, close } = usePage();
+  const { status, history } = usePage();
   const model = status.models.find((each) => each.name === name);
   const title = html`<${ModelName} name=${name} />`;
   if (!model) return html`<${Dialog} title=${title} kind="drawer">It has been removed.<//>`;
 
   const { traffic } = model;
-  const { fallback } = model.settings;
   const series = history.replicas.filter((each) => each.model === name);
-  const remove = () => admin("DELETE", ["models", name]).then(close);
   return html`<${Dialog} title=${title} kind="drawer">
-    <div class="buttons">
-      ${!model.embeds && html`<button onClick=${() => open("Chat", name)}>Try it</button>`}
-      <${LoadOrUnload} model=${model} />
-      <${Action} run=${remove} done="Removed ${name}." confirm="Really remove?">Remove<//>
-    </div>
-    <p class="soft">${joined(model.source, ...model.settings.aliases, fallback && `falls back to ${fallback}`)}</p>
-    ${model.problem && html`<p class="toned warning"><${Prose} text=${model.problem} /></p>`}
+    <${ModelActions} model=${model} />
+    <${About} model=${model} />
     <${Facts}
       facts=${{
         "Recent requests": joined(
@@ -41,27 +34,51 @@ export function ModelDetails({ name }) {
       }}
     />
     ${series.length > 0 && html`<h3>Measured speed</h3><${SpeedChart} series=${series} />`}
-    ${model.replicas.length > 0 && html`<h3>Replicas</h3>`}
-    ${model.replicas.map((each) => html`<${Replica} key=${each.id} replica=${each} />`)}
-    ${model.files.length > 0 && !model.base && html`<${WhyNotElsewhere} name=${name} />`}
+    <${Placement} model=${model} />
+    ${model.files.length > 0 && html`<${Files} key=${model.files.map((each) => each.sha256).join()} model=${model} />`}
     <${Logs} name=${model.base ?? name} by="model" />
   <//>`;
 }
 
-const Replica = ({ replica }) =>
-  html`<div class="replica">
-    <${Place} replica=${replica} />
-    <small>
-      ${joined(replica.where, replica.engine, count(replica.slots, "slot"), replica.pid && `pid ${replica.pid}`)}
-    </small>
-    ${replica.problem && html`<p class="toned warning"><${Prose} text=${replica.problem} /></p>`}
-    <p class="soft"><b>Why there: </b><${Prose} text=${replica.reason} />.</p>
-  </div>`;
+function About({ model }) {
+  const { status, open } = usePage();
+  const { aliases, fallback } = model.settings;
+  const variants = status.models.filter((each) => each.base === model.name).map((each) => each.name);
+  const links = (names) =>
+    names.map((name) => html`<button class="link" onClick=${() => open("ModelDetails", name)}>${name}</button>`);
+  const rows = {
+    Source: !model.base && model.source,
+    "Variant of": model.base && links([model.base]),
+    Aliases: aliases.join(", "),
+    Variants: variants.length > 0 && links(variants),
+    "Falls back to": fallback && links([fallback]),
+  };
+  return html`<dl class="about">
+    ${Object.entries(rows).map(([term, value]) => (value ? html`<dt>${term}</dt><dd>${value}</dd>` : null))}
+  </dl>`;
+}
 
-/** Only on request: it costs the proxy a placement on every host. */
-function WhyNotElsewhere({ name }) {
-  const { value, error, refresh } = usePolled(() => admin("GET", ["models", name, "plan"]), 0);
-  return html`<h3>If it were placed now<button onClick=${refresh}>Ask again</button></h3>
-    ${value && html`<${Plan} plan=${value} />`}
-    <${Failure} error=${error} />`;
+function Files({ model }) {
+  const { details, file_roles: roles } = usePolled(() => admin("GET", ["models", model.name]), 0).value ?? {};
+  const held = model.held_by.length ? `On the disk of ${model.held_by.join(", ")}.` : "No connected host holds them yet.";
+  return html`<h3>Files</h3>
+    ${details &&
+    html`<${Facts}
+      facts=${{
+        Architecture: joined(details.architecture, details.parameters),
+        Quantisation: details.quantization,
+        "Trained context": number(details.trained_context),
+        Capabilities: details.capabilities.join(", "),
+      }}
+    />`}
+    <ul class="rows">
+      ${model.files.map(
+        (file, index) =>
+          html`<li>
+            <div>${file.name}<small>${joined(roles?.[index], file.sha256 && `sha256 ${file.sha256.slice(0, 12)}`)}</small></div>
+            <span class="number">${bytes(file.size)}</span>
+          </li>`,
+      )}
+    </ul>
+    <p class="soft">${held}</p>`;
 }

@@ -23,6 +23,8 @@ export function Header() {
         ${status &&
         html`<${Tool} icon="chat" label="Chat" press=${() => open("Chat")} />
           <${Tool} icon="key" label="API keys" press=${() => open("Keys")} />
+          <${Tool} icon="usage" label="Usage" press=${() => open("Usage")} />
+          <${Tool} icon="disk" label="Disk" press=${() => open("Disk")} />
           <${Tool} icon="host" label="Add host" press=${() => open("AddHost")} />
           <${Tool} icon="plus" label="Add model" press=${() => open("AddModel")} kind="primary" />`}
         <${Tool} icon="theme" label="Light or dark" press=${switchTheme} kind="plain terse" />
