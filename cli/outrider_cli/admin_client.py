@@ -139,7 +139,9 @@ class AdminClient:
 
 def _checked(reply: Any, is_error: bool) -> Any:
     if is_error:
-        raise RefusedError(reply["error"])
+        # Ollama's routes give only the message.
+        error = reply["error"]
+        raise RefusedError({"message": error} if isinstance(error, str) else error)
     return reply
 
 

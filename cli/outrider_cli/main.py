@@ -6,6 +6,7 @@ import sys
 import click
 
 from outrider_cli.commands import (
+    bench,
     chat,
     daemons,
     disk,
@@ -43,6 +44,7 @@ for command in (
     daemons.agent,
     model.model,
     chat.chat,
+    bench.bench,
     status.status,
     logs.logs,
     status.page,

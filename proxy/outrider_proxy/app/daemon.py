@@ -93,6 +93,7 @@ async def running_proxy(settings: ProxySettings) -> AsyncIterator[Proxy]:
         loops: list[Loop] = [
             *(journal.run, services.scheduler.run, services.scheduler.watch_for_silence),
             services.file_users.run,
+            services.bench_copies.run,
             partial(keep_standbys, services.scheduler.fleet, services.cluster.sessions),
             *(services.history.run, services.webhook.run, services.usage.run),
             *([tls.follow_renewals] if tls else []),

@@ -7,6 +7,7 @@ from outrider_proxy.app.settings import ProxySettings
 from outrider_proxy.auth.credentials import Credentials
 from outrider_proxy.auth.secret_files import SecretFiles
 from outrider_proxy.auth.usage import UsageCounter
+from outrider_proxy.catalog.bench_copies import BenchCopies
 from outrider_proxy.catalog.catalog import Catalog
 from outrider_proxy.catalog.config_files import Declarations
 from outrider_proxy.cluster.cluster import Cluster
@@ -56,6 +57,7 @@ class Services:
         self.operator = OperatorActions(state, cluster, events, recorder, reports)
         self.logs = ReplicaLogs(state.logs, cluster, events.clock)
         self.catalog = Catalog(state, cluster, events)
+        self.bench_copies = BenchCopies(state, cluster)
         self.declarations = Declarations(state, self.catalog, events, settings.data_dir)
         self.files = FileExchange(cluster, lambda: self.catalog.models)
         self.file_users = FileUsers(state, cluster)

@@ -2,6 +2,7 @@
 
 from aiohttp import web
 
+from outrider_proxy.admin.bench import BenchRoutes
 from outrider_proxy.admin.disk import disk_routes
 from outrider_proxy.admin.explanations import ExplanationRoutes
 from outrider_proxy.admin.keys import KeyRoutes
@@ -81,6 +82,7 @@ def web_application(services: Services, agent_port: int) -> web.Application:
     app.add_routes(loading.routes())
     why = ExplanationRoutes(catalog, cluster, scheduler, services.operator, events, services.logs)
     app.add_routes(why.routes())
+    app.add_routes(BenchRoutes(gateway, services.bench_copies).routes())
     app.add_routes(log_routes(services.logs, cluster, catalog))
     listeners, credentials = services.request_listeners, services.credentials
     app.add_routes(metrics_routes(catalog, cluster, scheduler, events, listeners, credentials))

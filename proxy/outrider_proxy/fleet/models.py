@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct, structs
 
 from outrider_proxy.fleet.attached import PREFIX
+from outrider_proxy.fleet.bench import BenchLease
 from outrider_proxy.fleet.header import ModelHeader
 from outrider_proxy.fleet.sampling import Defaults
 from outrider_proxy.fleet.speculation import DraftKind, kind_of
@@ -189,6 +190,8 @@ class ModelSpec(Struct, frozen=True):
     suspended_replicas: int = 0
     preset: Preset | None = None
     up_draft: str | None = None
+    # Set if this is a temporary copy that `outrider bench` measures.
+    bench: BenchLease | None = None
 
 
 class ModelStatus(Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from outrider_proxy.fleet.bench import copy_name
 from outrider_proxy.fleet.models import Model
 from outrider_proxy.fleet.replicas import Replica
 from outrider_proxy.fleet.snapshot import Fleet, is_stuck
@@ -35,7 +36,8 @@ class ReplicaSet(Struct, frozen=True):
         ]
         is_in_use = model.name in fleet.demand or any(fleet.is_busy(r) for r, _ in displaced)
         is_in_use |= is_restarting
-        return cls(max(model.settings.replicas, is_in_use), members, displaced, moves, stuck)
+        kept_loaded = model.settings.replicas - bool(_lent_replica(model, fleet))
+        return cls(max(kept_loaded, is_in_use), members, displaced, moves, stuck)
 
     @property
     def is_settled(self) -> bool:
@@ -48,7 +50,15 @@ def _why_displaced(model: Model, replica: Replica, fleet: Fleet) -> str | None:
         return "its settings or files changed"
     if replica.spec.config.context < (model.context or 0):
         return "the model's context grew"
+    if replica.id == _lent_replica(model, fleet):
+        return "`outrider bench` needed its memory"
     return why_place_is_lost(replica, fleet)
+
+
+def _lent_replica(model: Model, fleet: Fleet) -> str:
+    """The id of the replica whose memory a benchmark's copies take, if there is one."""
+    copy = fleet.models.get(copy_name(model.name))
+    return copy.bench.borrows if copy and copy.bench else ""
 
 
 def why_place_is_lost(replica: Replica, fleet: Fleet) -> str | None:

@@ -1,0 +1,1 @@
+"""`outrider bench`: its tasks, their measurement, and the verdict."""
