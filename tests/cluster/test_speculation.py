@@ -65,9 +65,13 @@ def test_a_draft_that_cannot_work_is_refused_and_changes_nothing(cluster):
 
 def test_a_draft_model_is_loaded_with_its_model_until_it_is_dropped(cluster):
     large, small = (drafting_models.write(cluster.models_dir / f"{n}.gguf") for n in "ab")
-    cluster.load_model("pair", large, draft=str(small))
+    cluster.load_model("pair", large, draft=str(small), slots=1)
     assert cluster.admin("GET", "models", "pair")["file_roles"] == ["weights", "draft"]
     (replica,) = cluster.ready("pair")
+    # The first prompt returns to the slot that the second took.
+    for prompt in ("a" * 300, "b" * 10, "a" * 310):
+        asked = {"model": "pair", "prompt": prompt, "max_tokens": 1, "grammar": "root ::= [a]"}
+        assert cluster.http("/v1/completions", asked).status == 200
     assert str(small) in psutil.Process(replica["pid"]).cmdline()[-1]
     assert (
         cluster.admin("PATCH", "models", "pair", body={"draft": "none"})["settings"]["draft"]

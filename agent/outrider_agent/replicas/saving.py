@@ -29,11 +29,13 @@ def begin_saving(
     variables = [f"{k}={v}" for k, v in engine.launch.environment.items() if "LLAMA_ARG_" in k]
     arguments = [*engine.launch.arguments, *sorted(variables)]
     log, config = engine.process.log, spec.config
+    # A saved slot lacks the draft's own cache, and the engine fails the request that meets the gap.
+    kv_mib = 0 if config.draft in ("model", "mtp") else log.kv_mib
     engine.slots.open(
         ReadyEngine(
             fingerprint(spec, checksums, engine.build().engine, arguments, log),
             config.context,
-            bytes_per_token=log.kv_mib * 2**20 / (config.context * config.slots),
+            bytes_per_token=kv_mib * 2**20 / (config.context * config.slots),
             seconds_per_token=lambda: 1 / (watchdog.timing.prompt_tokens_per_second or 1),
             excuse=lambda: watchdog.excuse(time.monotonic()),
         )
