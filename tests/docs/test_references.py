@@ -1,6 +1,7 @@
 """What the manual names exists, and so does what the source names of the manual."""
 
 import functools
+import importlib.util
 import re
 import subprocess
 from pathlib import Path
@@ -16,10 +17,13 @@ ROOT = Path(__file__).parents[2]
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [*MANUAL, ROOT / "README.md", ROOT / "CONTRIBUTING.md"]
 OPTION = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*")
+CALL = re.compile(r"(?:^|[ (]|bin/)outrider ([^|&)]*)")
 # Their options are not Outrider's.
 OTHER_PROGRAMS = re.compile(
-    r"\b(aider|claude|curl|docker|llama-server|make|perf|pipx|py-spy|systemctl|python -m) "
+    r"\b(aider|claude|curl|docker|llama-server|make|perf|pipx|py-spy|systemctl|wsl|python -m) "
 )
+# The manual may write `model add` for `outrider model add`.
+GROUPS = tuple(f"{name} " for name, each in outrider.commands.items() if hasattr(each, "commands"))
 
 
 def each_of(pages):
@@ -77,7 +81,7 @@ def unknown_in(line):
     values = " ".join(re.findall(r"--engine-arg[ =]('[^']*'|\S+)", line))
     line = re.sub(r"(?<=--engine-arg)[ =]('[^']*'|\S+)", "", line)
     unknown = set(OPTION.findall(values)) - set(FLAGS)
-    if called := re.search(r"(?:^|[ (]|bin/)outrider ([^|&)]*)", line):
+    if called := CALL.search(f"outrider {line}" if line.startswith(GROUPS) else line):
         command = outrider
         for word in called[1].split():
             if not hasattr(command, "commands") or word.startswith("-"):
@@ -109,10 +113,11 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
     assert [each for each in links(page) if not leads_somewhere(each, page)] == []
 
 
-# The benchmarks' page names the options of the benchmarks and of their peers.
-@each_of([each for each in PAGES if each.name != "performance.md"])
+@each_of(PAGES)
 def test_every_command_and_option_exists(page):
-    assert {line: unknown for line in code(page) if (unknown := unknown_in(line))} == {}
+    # The benchmarks' page also names the options of the benchmarks and of their peers.
+    lines = filter(CALL.search, code(page)) if page.name == "performance.md" else code(page)
+    assert {line: unknown for line in lines if (unknown := unknown_in(line))} == {}
 
 
 @pytest.mark.parametrize(
@@ -121,6 +126,7 @@ def test_every_command_and_option_exists(page):
         ("outrider model add a b --replica 1", "--replica"),
         ("KEY=$(outrider key add kim --lan)", "--lan"),
         ("outrider model sett a", "sett"),
+        ("key revoke kim", "revoke"),
         ("outrider model set a --engine-arg '--tmep 1'", "--tmep"),
         ("--queue-lenght N", "--queue-lenght"),
     ],
@@ -140,6 +146,12 @@ def test_every_variable_exists(page):
 def test_every_source_file_exists(page):
     named = [each for each in code(page) if re.fullmatch(r"[\w./-]+\.(py|proto|lua|js)", each)]
     assert [name for name in named if not any(each.match(name) for each in tracked())] == []
+
+
+@each_of(PAGES)
+def test_every_benchmark_exists(page):
+    named = re.findall(r"python -m (bench\.[a-z][\w.]*)", page.read_text())
+    assert [name for name in named if not importlib.util.find_spec(name)] == []
 
 
 def test_every_page_that_the_source_names_exists():
