@@ -75,7 +75,10 @@ class Watchdog:
     @property
     def token_gap(self) -> float:
         """The longest gap between tokens that is usual now. Speculation makes them in bursts."""
-        step = len(self._work) / (self.timing.tokens_per_second or 1)
+        timing = self.timing
+        # A step that verifies guesses reads them as it does a prompt.
+        guesses = timing.draft_tokens / (timing.prompt_tokens_per_second or 1)
+        step = len(self._work) * (1 / (timing.tokens_per_second or 1) + guesses)
         return max(_LEAST_GAP_SECONDS, step, self._token_gap)
 
     @property

@@ -31,6 +31,13 @@ def test_a_slow_engine_is_given_several_of_its_own_steps():
     assert [stage(watchdog, now) for now in (1.5, 2.5)] == ["fine", "silent"]
 
 
+def test_a_step_that_verifies_guesses_is_no_silence():
+    watchdog, _ = streaming()
+    # A large model on a CPU, whose first step with 16 guesses takes as long as seven without.
+    watchdog.timing = Timing(2, 5, draft_tokens=16)
+    assert [stage(watchdog, now) for now in (3.7, 12)] == ["fine", "silent"]
+
+
 def test_a_pause_behind_another_prompt_is_no_silence_even_if_that_was_cancelled():
     (watchdog, _), other = streaming(), Work(3500)
     watchdog.begin(other, 0)
