@@ -101,7 +101,10 @@ class LlamaCppAdapter(EngineAdapter):
             return await self._embeddings.run(begin, body)
         async with self._slots.for_request(begin, asked.body) as lease:
             reply = await unparsed.whole(lease.client, begin.endpoint, asked)
-            lease.timings = msgspec.json.decode(reply, type=_Reply).timings
+            timings = lease.timings = msgspec.json.decode(reply, type=_Reply).timings
+        if timings.draft_n:
+            # Speculation that the operator's arguments have set.
+            speculation.refuse_logprobs(body)
         return asked.calls.in_reply(reply) if asked.calls else reply
 
     async def count(self, chat: Body) -> bytes:

@@ -10,7 +10,7 @@ from outrider_agent.replicas import verify
 from outrider_agent.replicas.failure import ReplicaError
 from outrider_agent.replicas.health.stream_speed import StreamSpeed
 from outrider_protos.convert import to_struct
-from outrider_protos.v1 import replica_pb2
+from outrider_protos.v1 import relay_pb2, replica_pb2
 from outrider_protos.v1.model_pb2 import FILE_ROLE_DRAFT
 from outrider_proxy.estimate.memory import estimate_memory
 from outrider_proxy.fleet.header import ModelHeader
@@ -87,7 +87,7 @@ async def test_a_probe_times_only_steps_without_guesses(smol_gguf, monkeypatch):
 
 @pytest.mark.engine
 async def test_an_engine_that_speculates_unasked_sends_no_false_logprob(smol_gguf):
-    sent = []
+    sent, asked = [], {"prompt": RECITAL, "max_tokens": 24, "temperature": 0, "logprobs": 1}
 
     async def keep(chunk):
         sent.extend(event["choices"][0] for event in events_in(chunk.data))
@@ -95,8 +95,21 @@ async def test_an_engine_that_speculates_unasked_sends_no_false_logprob(smol_ggu
     with running(build("xllamacpp"), smol_gguf, **NGRAM) as engine:
         async with served(engine) as replica:
             with pytest.raises(EngineError, match="no true logprobs"):
-                await replica.generate(send=keep, prompt=RECITAL, max_tokens=24, logprobs=1)
+                await replica.generate(send=keep, **asked)
+            with pytest.raises(EngineError, match="no true logprobs"):
+                await replica.call(relay_pb2.ENDPOINT_COMPLETION, asked, whole=True)
     assert all(top for each in sent for top in each["logprobs"]["top_logprobs"])
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("kind", KINDS)
+def test_nothing_is_guessed_from_an_earlier_request(kind, smol_gguf):
+    asked = {"prompt": "The first ten prime numbers, in order, are 2, 3, 5,", "max_tokens": 20}
+    with running(build(kind), smol_gguf, **NGRAM) as engine:
+        first, second = (engine.post(COMPLETION, **asked) for _ in range(2))
+        recital = engine.post(COMPLETION, prompt=RECITAL, max_tokens=8)
+    assert first["choices"] == second["choices"]
+    assert [bool(r["timings"].get("draft_n")) for r in (second, recital)] == [False, True]
 
 
 @pytest.mark.parametrize("speculates", [False, True])
