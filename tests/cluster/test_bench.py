@@ -50,6 +50,10 @@ def test_without_room_the_replica_gives_way_and_returns_when_the_bench_is_killed
     bench.process.send_signal(signal.SIGSTOP)
     assert cluster.replicas("m", "ready") == []
     assert_clear_failure(cluster.run("bench", "m"), "being measured already")
+    # Clients meet no copy, and a request that names no model still finds the only one.
+    assert [each["id"] for each in cluster.http("/v1/models").json["data"]] == ["m"]
+    assert cluster.http("/api/ps").json["models"] == []
+    assert "m has no token" in cluster.http("/detokenize", {"tokens": [999]}).error["message"]
     bench.stop(signal.SIGKILL)
     until(lambda: names(cluster) == ["m"])
     assert cluster.ready("m")[0]["id"] != replica["id"]

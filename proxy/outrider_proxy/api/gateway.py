@@ -37,17 +37,21 @@ class Gateway:
     # With the chat template, which a stored header may lack.
     full_header: Callable[[Model], Awaitable[ModelHeader | None]]
 
+    def offered(self) -> dict[str, Model]:
+        """The models, without the copies of `outrider bench`, which answer only to their names."""
+        return {name: model for name, model in self.catalog.models.items() if not model.bench}
+
     def listed(self) -> dict[str, Model]:
         return {
             name: model
-            for model in self.catalog.models.values()
+            for model in self.offered().values()
             for name in (model.name, *model.settings.aliases)
             if name == model.name or not name.endswith("*")
         }
 
     def distinct(self) -> dict[str, Model]:
         """The models, without the variants of one that is among them."""
-        models = self.catalog.models
+        models = self.offered()
         return {name: model for name, model in models.items() if model.base not in models}
 
     def spelling(self, name: str) -> str | None:

@@ -69,7 +69,7 @@ class OllamaRoutes:
 
     async def _ps(self, request: web.Request) -> web.Response:
         gateway = self._gateway
-        loaded = models.loaded(gateway.fleet(), gateway.catalog.models, self._asked_as, time.time())
+        loaded = models.loaded(gateway.fleet(), gateway.offered(), self._asked_as, time.time())
         return json_response({"models": loaded})
 
     async def _show(self, request: web.Request) -> web.Response:
