@@ -32,6 +32,7 @@ def test_a_steady_but_tiny_difference_is_not_claimed():
         ("none", speeds(100, 50), "ngram", "ngram is faster than none at edits."),
         ("ngram", speeds(50, 30), "none", "none is faster than ngram at questions."),
         ("none", speeds(100, 30), "none", "none is faster at questions, but ngram at edits."),
+        ("none", speeds(500, 40, noise=0.3), "none", "could hide a loss at questions"),
         ("none", speeds(60, 50, noise=0.5), "none", "within the noise"),
         ("ngram", speeds(60, 50, noise=0.5), "ngram", "within the noise"),
     ],

@@ -10,6 +10,8 @@ ROUNDS = 6
 _T = 4.032
 # A smaller difference is not worth a change, however steady it is.
 _LEAST_RATIO = 1.03
+# No change is advised while the noise could hide a fall below this share of a task's speed.
+_LEAST_KEPT = 0.85
 
 # Tokens per second in each round, by task.
 Speeds = Mapping[str, Sequence[float]]
@@ -39,13 +41,20 @@ def choose(current: str, by_draft: Mapping[str, Speeds]) -> tuple[str, str]:
     best = current
     for draft, speeds in by_draft.items():
         faster, slower = _differences(speeds, by_draft[best])
-        if faster and not slower and not _differences(speeds, by_draft[current])[1]:
+        now = by_draft[current]
+        may_lose = _differences(speeds, now)[1] or _in_doubt(speeds, now)
+        if faster and not slower and not may_lose:
             best = draft
     reasons = []
     for draft in (each for each in by_draft if each != best):
         faster, slower = _differences(by_draft[best], by_draft[draft])
         if faster and slower:
             reasons.append(f"{best} is faster at {faster}, but {draft} at {slower}.")
+        elif slower and (doubt := _in_doubt(by_draft[draft], by_draft[best])):
+            reasons.append(
+                f"{draft} is faster than {best} at {slower}, but the noise could hide a loss at "
+                f"{doubt}. Run this again while the host is idle."
+            )
         elif faster or slower:
             winner, loser = (best, draft) if faster else (draft, best)
             reasons.append(f"{winner} is faster than {loser} at {faster or slower}.")
@@ -62,3 +71,8 @@ def _differences(speeds: Speeds, others: Speeds) -> tuple[str, str]:
         for each in ("faster", "slower")
     )
     return faster, slower
+
+
+def _in_doubt(speeds: Speeds, others: Speeds) -> str:
+    """In words, the tasks at which the first may be much slower."""
+    return " and ".join(t for t in speeds if compare(speeds[t], others[t]).low < _LEAST_KEPT)
