@@ -19,6 +19,7 @@ from bench.speed import (
     real_model,
     routing,
     soak,
+    speculation,
 )
 from bench.speed.report import Report
 
@@ -27,6 +28,7 @@ PARTS = {
     "tokens": overhead.tokens,
     "model": real_model.throughput,
     "cold-start": cold_start.first_token,
+    "speculation": speculation.against_no_draft,
     "attached": attached.throughput,
     "pool": pool.across_hosts,
     "routing": routing.mixed_speeds,

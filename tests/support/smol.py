@@ -15,6 +15,8 @@ from outrider_agent.models import convert
 from tests.support.programs import TOOLS
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# For a benchmark whose model must follow an instruction.
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 FILES = (
     "config.json",
     "generation_config.json",
@@ -40,12 +42,13 @@ def fetched(repository, files):
     return directory
 
 
-def smol_gguf() -> Path:
+def smol_gguf(repository=REPOSITORY) -> Path:
     """The model in Q8_0, as today's converter writes it."""
     key = hashlib.sha256(importlib.metadata.version("gguf").encode())
     for source in sorted(Path(convert.__file__).parent.glob("*.py")):
         key.update(source.read_bytes())
-    return make_once(CACHE / key.hexdigest()[:12] / "SmolLM2-135M-Instruct-Q8_0.gguf", _convert)
+    path = CACHE / key.hexdigest()[:12] / f"{Path(repository).name}-Q8_0.gguf"
+    return make_once(path, lambda draft: _convert(fetched(repository, FILES), draft))
 
 
 def make_once(path, make):
@@ -70,6 +73,6 @@ def _download(url, path):
             raise OSError(f"{url} ended {response.length} bytes early")
 
 
-def _convert(path):
-    command = [sys.executable, "-m", convert.__name__, smol_safetensors(), path, "Q8_0"]
+def _convert(directory, path):
+    command = [sys.executable, "-m", convert.__name__, directory, path, "Q8_0"]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL, timeout=170)
