@@ -73,6 +73,7 @@ def describe_model(
 ) -> Json:
     # A variant shows only its own settings, and has its base's files but no replicas.
     context, embeds = model.context, pooling_of(model) is not None
+    longest_context = model.longest_context
     model = structs.replace(model, settings=model.own) if model.own else model
     source = without_secrets(model.settings.source)
     projector = model.settings.projector and without_secrets(model.settings.projector)
@@ -94,6 +95,8 @@ def describe_model(
         "queued": fleet.demand.get(model.name, Demand()).waiting,
         "problem": with_card_names(wait.reason, fleet.hosts, None) if wait else None,
         "embeds": embeds,
+        "sees": model.header is not None and model.header.projector is not None,
+        "longest_context": longest_context or None,
         "traffic": recent_requests.summary(model.name),
         "replicas": [
             _replica(fleet, model, each) for each in fleet.replicas_by_model.get(model.name, ())

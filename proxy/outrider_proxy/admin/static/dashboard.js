@@ -1,5 +1,6 @@
 // The signed-in page: its sections, the one open dialog, and the outcome of the last action.
 
+import { forgetConversation } from "./chat/conversation.js";
 import { AddModel } from "./dialogs/add-model.js";
 import { Available } from "./dialogs/available.js";
 import { Chat } from "./dialogs/chat.js";
@@ -30,6 +31,7 @@ export function Dashboard() {
   const [dialog, setDialog] = useState(null);
   const [toast, setToast] = useState(null);
   const [question, setQuestion] = useState(null);
+  useEffect(() => forgetConversation, []);
   useUntilAnswered(toast?.error, () => setToast(null));
   useEffect(() => {
     // An error has no time limit: it may hold a command to copy.

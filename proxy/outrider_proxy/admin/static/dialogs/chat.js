@@ -1,95 +1,74 @@
-// A small chat box. It streams through /v1, as any client would.
+// The chat: the choice of a model, the conversation, and the box to write in.
 
-import { events, send } from "../lib/api.js";
+import { Composer } from "../chat/composer.js";
+import { attach, choose, clear, useConversation } from "../chat/conversation.js";
+import { contextIn, TooLong } from "../chat/cut-off.js";
+import { Answer, Message } from "../chat/turns.js";
 import { Dialog, Failure } from "../lib/controls.js";
-import { count, joined, number, seconds } from "../lib/format.js";
-import { html, useEffect, usePage, useRef, useState } from "../lib/view.js";
-
-/** Yields the answer as it grows. */
-async function* answer(model, messages, signal) {
-  const began = performance.now();
-  const body = { model, messages, stream: true, stream_options: { include_usage: true } };
-  const response = await send("v1/chat/completions", { method: "POST", body, signal });
-  const host = response.headers.get("X-Outrider-Host");
-  let [content, reasoning, firstAt] = ["", "", null];
-  for await (const { choices, usage } of events(response)) {
-    content += choices[0]?.delta.content ?? "";
-    reasoning += choices[0]?.delta.reasoning_content ?? "";
-    if (content || reasoning) firstAt ??= performance.now();
-    const tokens = usage?.completion_tokens;
-    const note = joined(
-      host,
-      firstAt && `first token in ${seconds((firstAt - began) / 1000)}`,
-      tokens && count(tokens, "token"),
-      tokens > 1 && `${number((1000 * (tokens - 1)) / (performance.now() - firstAt))} tokens/s`,
-    );
-    yield { role: "assistant", content, reasoning, note };
-  }
-}
+import { html, useLayoutEffect, usePage, useRef } from "../lib/view.js";
 
 export function Chat({ name }) {
+  const conversation = useConversation();
+  const { model: chosen, turns, error, running } = conversation;
   const models = usePage().status.models.filter((each) => !each.embeds);
-  const first = name ?? (models.find((each) => each.replicas.length) ?? models[0])?.name;
-  const [model, setModel] = useState(first);
-  const [turns, setTurns] = useState([]);
-  const [error, setError] = useState(null);
-  const [running, setRunning] = useState(null);
-  const box = useRef(null);
-  useEffect(() => () => running?.abort(), [running]);
+  const model = useChoice(models, chosen, name);
+  const [transcript, box] = [useRef(null), useRef(null)];
 
-  async function submit(event) {
+  useLayoutEffect(() => void (running && transcript.current.scrollTo(0, 0)), [running]);
+  // Stop and the other buttons that go when pressed leave the focus to the box.
+  useLayoutEffect(() => {
+    if (document.activeElement === document.body) box.current.focus();
+  });
+
+  function drop(event) {
+    if (!event.dataTransfer.types.includes("Files")) return;
     event.preventDefault();
-    if (running) return running.abort();
-    const text = box.current.value.trim();
-    if (!text) return;
-    const [asked, control] = [[...turns, { role: "user", content: text }], new AbortController()];
-    let reply = { role: "assistant", content: "" };
-    box.current.value = "";
-    setError(null);
-    setRunning(control);
-    setTurns([...asked, reply]);
-    try {
-      const messages = asked.map(({ role, content }) => ({ role, content }));
-      for await (reply of answer(model ?? first, messages, control.signal)) setTurns([...asked, reply]);
-    } catch (failure) {
-      if (!control.signal.aborted) setError(failure);
-      if (!reply.content && box.current) {
-        // Nothing came of it, so the message goes back into the box, to be sent again.
-        setTurns(turns);
-        box.current.value ||= text;
-      }
-    }
-    setRunning(null);
+    if (event.type === "drop" && model) attach([...event.dataTransfer.files], model);
   }
 
-  function sendOnEnter(event) {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    if (!running) event.target.form.requestSubmit();
-  }
+  const isOverflow = error?.code === "context_length_exceeded";
+  const isTooLong = isOverflow && !(model?.context > contextIn(error));
+  const isRemoved = chosen && chosen !== model?.name;
+  const remark = [
+    isRemoved && `${chosen} has been removed.`,
+    model ? isRemoved && `${model.name} answers from here on.` : "Add a model that generates text to chat with it.",
+    model && !model.sees && turns.some((each) => each.images?.length) && `${model.name} cannot see, so it is sent only the text.`,
+  ].filter(Boolean);
 
-  if (!models.length) return html`<${Dialog} title="Chat">Add a model that generates text first.<//>`;
   return html`<${Dialog} title="Chat" kind="drawer chat">
     <div class="inline">
-      <select aria-label="Model" value=${model} onChange=${(event) => setModel(event.target.value)}>
+      <select aria-label="Model" value=${model?.name ?? ""} onChange=${(event) => choose(event.target.value)}>
         ${models.map((each) => html`<option key=${each.name} value=${each.name}>${each.name}</option>`)}
+        ${!model && html`<option value="">No model</option>`}
       </select>
-      <button aria-disabled=${Boolean(running)} onClick=${() => running || setTurns([])}>Clear</button>
+      <button onClick=${clear}>Clear</button>
     </div>
-    <div class="transcript" role="log" aria-busy=${Boolean(running)} tabindex="0">
-      <div>${turns.map((turn) => html`<${Turn} ...${turn} />`)}</div>
+    <div class="conversation" onDragOver=${drop} onDrop=${drop}>
+      <div ref=${transcript} class="transcript" role="log" aria-label="Conversation" aria-busy=${Boolean(running)} tabindex="0">
+        <div>
+          ${turns.map((turn) =>
+            turn.role === "user"
+              ? html`<${Message} turn=${turn} />`
+              : html`<${Answer} turn=${turn} next=${turn === turns.at(-1) && !isTooLong && model} />`,
+          )}
+        </div>
+      </div>
+      ${remark.length > 0 && html`<div class="remark notice" role="status">${remark.join(" ")}</div>`}
+      ${isTooLong && html`<${TooLong} error=${error} />`}
+      ${!isOverflow && html`<${Failure} error=${error} />`}
+      <${Composer} ...${conversation} model=${model} box=${box} />
     </div>
-    <${Failure} error=${error} />
-    <form class="inline" onSubmit=${submit}>
-      <textarea ref=${box} aria-label="Message" placeholder="Message" rows="2" autofocus onKeyDown=${sendOnEnter} />
-      <button class="primary">${running ? "Stop" : "Send"}</button>
-    </form>
   <//>`;
 }
 
-const Turn = ({ role, content, reasoning, note }) =>
-  html`<div class="turn ${role}">
-    ${reasoning && html`<p class="faint">${reasoning}</p>`}
-    <p>${content.trimStart() || (!reasoning && "…")}</p>
-    ${note && html`<small>${note}</small>`}
-  </div>`;
+/** The model that answers next. If the chosen one is gone, a loaded one stands in, and stays. */
+function useChoice(models, chosen, openedFor) {
+  const standIn = useRef(null);
+  const find = (name) => models.find((each) => each.name === name);
+  const model = find(chosen) ?? find(standIn.current) ?? models.find((each) => each.replicas.length) ?? models[0];
+  standIn.current = model?.name;
+  useLayoutEffect(() => {
+    if (openedFor || !chosen) choose(openedFor ?? model?.name);
+  }, []);
+  return model;
+}

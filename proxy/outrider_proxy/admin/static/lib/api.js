@@ -100,7 +100,7 @@ export async function* events(response) {
       const data = block.replace(/^data: /, "");
       if (data === "[DONE]") return;
       const event = JSON.parse(data);
-      if (event.error) throw new ApiError(event.error.message);
+      if (event.error) throw new ApiError(event.error.message, response.status, { code: event.error.code });
       yield event;
     }
   }
