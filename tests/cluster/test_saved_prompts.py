@@ -12,7 +12,7 @@ def test_a_chat_keeps_its_cache_through_an_unload_and_a_move_and_shares_it_with_
     # With 1 MiB of memory, every saved prompt goes to the disk.
     cluster.start_agent("attic", "--engine-arg", "cache_ram_mib=1", "--stage-floor-gib", 0)
     cluster.load_model("m", smol_gguf, slots=2)
-    ann, bob = (cluster.admin("POST", "keys", body={"name": name})["key"] for name in ("a", "b"))
+    ann, bob, cy = (cluster.admin("POST", "keys", body={"name": name})["key"] for name in "abc")
     messages = user(STORY)
 
     def ask(key, said):
@@ -38,5 +38,12 @@ def test_a_chat_keeps_its_cache_through_an_unload_and_a_move_and_shares_it_with_
     cluster.admin("PATCH", "models", "m", body={"replicas": 1})
     cluster.admin("POST", "hosts", "attic", "drain")
     until(lambda: [(r["host"], r["state"]) for r in cluster.replicas("m")] == [("garage", "ready")])
+    assert ask(cy, messages)[1] == 0
+    assert not garage.log("fetched a prompt")
     assert next_turn()[0] >= second
     assert [each["holder"] for each in garage.log("fetched a prompt")] == ["attic"]
+
+    # The cache ends with its agent, and the chat goes on without it.
+    garage.stop()
+    cluster.admin("POST", "hosts", "attic", "undrain")
+    assert next_turn()[0] == 0

@@ -11,11 +11,16 @@ from outrider_agent.engines import kinds
 from outrider_agent.engines.engine import Engine
 from outrider_agent.engines.llama_cpp.load_log import LoadLog
 from outrider_agent.engines.llama_cpp.slots import table
+from outrider_agent.prompts.carrying import Carrier
+from outrider_agent.prompts.store import Limits, PromptStore
 from outrider_agent.replicas.saving import fingerprint
 from outrider_protos.v1 import relay_pb2 as pb
+from outrider_protos.v1.files_pb2 import SendRequest
+from outrider_protos.v1.model_pb2 import FILE_ROLE_DRAFT
 from outrider_protos.v1.replica_pb2 import ReplicaSpec, RunConfig
-from tests.support.bare_engine import running
-from tests.support.cluster import user
+from tests.support import drafting_models
+from tests.support.bare_engine import running, text
+from tests.support.cluster import events_in, user
 from tests.support.served_engine import build, host_prompts, served
 
 LONG = list(range(600, 700))
@@ -63,6 +68,81 @@ async def test_a_prompt_that_the_engine_refuses_costs_only_the_reading(
             again = await replica.generate(prompt=LONG, max_tokens=8)
             assert replica.slots.saved.of("ann") == []
     assert (again.end.cached_tokens, again.text) == (0, expected.text)
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("fault", [None, "zeroed", "cut short", "emptied"])
+async def test_a_damaged_file_never_reaches_the_engine(engine, tmp_path, fault):
+    """The engine would answer from zeroed state, and abort at a file that is cut short."""
+    limits = Limits(memory=1, passing=2**30, disk=2**30, floor=0, directory=tmp_path)
+    prompts = Carrier(PromptStore(lambda: limits), lambda: False)
+    expected = await saved_at_the_end(engine, prompts)
+    while prompts.store._spilling:
+        await prompts.store._spilling
+    (saved,) = prompts.store.of("ann", b"same")
+    file = Path(f"/proc/self/fd/{saved.disk._file.fileno()}")
+    good = file.read_bytes()
+    zeroed = good[:-999] + bytes(999)
+    file.write_bytes({"zeroed": zeroed, "cut short": good[:-99], "emptied": b""}.get(fault, good))
+    async with served(engine, prompts=prompts) as replica:
+        again = await replica.generate(prompt=LONG, max_tokens=8)
+    assert (again.end.cached_tokens, again.text) == (0 if fault else len(LONG) - 1, expected.text)
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    "fault", [None, "another key", "other weights", "gone", "zeroed", "cut short"]
+)
+async def test_a_carried_prompt_is_used_only_if_whole_and_the_callers_own(engine, tmp_path, fault):
+    holder, fetcher, asked = host_prompts(tmp_path), host_prompts(tmp_path), []
+
+    async def link(request):
+        asked.append(request.holder)
+        async for piece in holder.pieces(SendRequest(prompt=request.prompt)):
+            if piece.data and fault in ("zeroed", "cut short"):
+                piece.data = piece.data[:-99] + (bytes(99) if fault == "zeroed" else b"")
+            yield piece
+
+    fetcher.links.append(link)
+    body = {"prompt": LONG, "max_tokens": 8, "temperature": 0}
+    async with served(engine, prompts=holder) as old:
+        _, expected = await old.call(pb.ENDPOINT_COMPLETION, body, prompt_id=b"id")
+        await old.slots.save_all()
+    if fault == "gone":
+        holder.store.drop(*holder.store.of("ann", b"same"))
+    owner = "bob" if fault == "another key" else "ann"
+    weights = b"other" if fault == "other weights" else b"same"
+    last_turn = pb.LastTurn(host="attic", prompt_id=b"id", tokens=len(LONG) + 8)
+    async with served(engine, prompts=fetcher, fingerprint=weights) as new:
+        end, answer = await new.call(pb.ENDPOINT_COMPLETION, body, owner=owner, last_turn=last_turn)
+    assert (asked, end.cached_tokens) == (["attic"], 0 if fault else len(LONG) - 1)
+    assert text(events_in(answer)) == text(events_in(expected))
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("kind", ["xllamacpp", "llama-server"])
+async def test_an_engine_with_a_draft_model_goes_on_from_a_saved_prompt(kind, babbler_gguf):
+    """Not every engine saves the draft's cache with the model's."""
+    config, own = {"draft": "model", "draft_tokens": 3}, {FILE_ROLE_DRAFT: babbler_gguf}
+    with running(build(kind), babbler_gguf, own={"components": own}, **config) as engine:
+        async with served(engine, **config) as replica:
+            expected = await replica.generate(prompt=LONG, max_tokens=8)
+            await replica.generate("bob", prompt=LONG[::-1])
+            again = await replica.generate(prompt=LONG, max_tokens=8)
+    assert (again.end.cached_tokens, again.text) == (len(LONG) - 1, expected.text)
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("kind", ["xllamacpp", "llama-server"])
+async def test_a_recurrent_model_with_mtp_goes_on_from_a_saved_prompt(kind, tmp_path):
+    path = drafting_models.write(tmp_path / "m.gguf", drafting_models.with_prediction_layer())
+    config, prompt = {"draft": "mtp", "draft_tokens": 3}, [*range(100, 200)]
+    with running(build(kind), path, **config) as engine:
+        async with served(engine, **config) as replica:
+            await replica.generate(prompt=prompt, max_tokens=1)
+            await replica.generate("bob", prompt=prompt[::-1])
+            end = (await replica.generate(prompt=[*prompt, 70, 71], max_tokens=8)).end
+    assert (end.cached_tokens, end.completion_tokens) == (len(prompt), 8)
 
 
 @pytest.mark.engine

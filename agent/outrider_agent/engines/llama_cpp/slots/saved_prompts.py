@@ -133,6 +133,8 @@ class SavedPrompts:
             self._touch(saved)
             # Older engines restore a slot and keep its last owner's checkpoints. This erases them.
             await self._client.on_slot(slot, reuse=False).whole(pb.ENDPOINT_INFILL, _ONE_TOKEN)
+            # They keep a draft model's cache too, which fails the request unless it is empty.
+            await self._client.ask(f"/slots/{slot}?action=erase", b"{}", _Reply)
             with self._excused(saved.size / _SLOWEST_BYTES_PER_SECOND):
                 await self._ask(slot, "restore", memory)
         except (EngineError, OSError) as error:
