@@ -21,7 +21,7 @@ screenshot: .venv/.dev
 
 # Before each commit: lint, types, and the tests that start no real engine or daemon.
 check: lint
-	$(BIN)/pytest -m "not engine" --numprocesses 4 $(BY_FILE) tests/agent tests/cli tests/protos tests/proxy
+	$(BIN)/pytest -m "not engine" --numprocesses 4 $(BY_FILE) tests/agent tests/cli tests/docs tests/protos tests/proxy
 
 test: .venv/.dev
 	@.ci/install-tools --quick
