@@ -38,18 +38,22 @@ class Carrier:
     async def fetch(
         self, holder: str, prompt: CachedPrompt, fingerprint: bytes, size: int, seconds: float
     ) -> None:
-        """Add a prompt of about this size to the store, if it can be had within `seconds`."""
+        """Add a prompt of about this size to the store, if that beats reading it for `seconds`.
+
+        A copy goes on while its rest is quicker than that, and for twice that time at most.
+        """
         is_possible = self._is_on() and self.links and self.store.has_room_for(size)
         if not is_possible or self._rates[holder].seconds_for(size) >= seconds:
             return
         query = pb.PromptQuery(id=prompt.id, owner=prompt.owner, fingerprint=fingerprint)
         began, pieces = time.monotonic(), self.links[0](pb.FileRequest(holder=holder, prompt=query))
         try:
-            async with asyncio.timeout(seconds), contextlib.aclosing(pieces):
+            async with asyncio.timeout(seconds) as limit, contextlib.aclosing(pieces):
                 size = (await _next(pieces)).opening.size
+                limit.reschedule((limit.when() or 0) + seconds)
                 if not (saved := self.store.add(prompt, fingerprint, size)):
                     raise OSError("There is no room for it.")
-                await self._receive(saved, pieces, self._rates[holder], began + seconds)
+                await self._receive(saved, pieces, self._rates[holder], seconds)
         except OSError as error:
             log.info("a prompt is read again", holder=holder, reason=str(error) or "It was slow.")
         else:
@@ -77,7 +81,9 @@ class Carrier:
             if saved:
                 store.release(saved)
 
-    async def _receive(self, saved: SavedPrompt, pieces: Pieces, rate: Rate, by: float) -> None:
+    async def _receive(
+        self, saved: SavedPrompt, pieces: Pieces, rate: Rate, seconds: float
+    ) -> None:
         assert saved.memory is not None
         began, digest, received, verified = time.monotonic(), hashlib.sha256(), 0, None
         try:
@@ -86,7 +92,7 @@ class Carrier:
                 digest.update(data)
                 received += len(data)
                 spent = time.monotonic() - began
-                if spent > _TRIAL_SECONDS and began + spent * saved.size / received > by:
+                if spent > _TRIAL_SECONDS and spent * (saved.size - received) / received > seconds:
                     raise TimeoutError
             if received != saved.size or (await _next(pieces)).sha256 != digest.digest():
                 raise OSError("It arrived damaged.")

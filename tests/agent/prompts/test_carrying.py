@@ -2,9 +2,11 @@
 
 import asyncio
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from outrider_agent.prompts import carrying
 from outrider_agent.prompts.cached_prompt import CachedPrompt
 from outrider_protos.v1 import files_pb2 as pb
 from tests.support.served_engine import host_prompts
@@ -82,6 +84,23 @@ async def test_a_silent_holder_costs_no_more_than_reading_would(tmp_path):
     hosts = Hosts(tmp_path)
     hosts.on_the_way = lambda *_: asyncio.Future()
     assert (await hosts.fetch(seconds=0.1), hosts.calls) == ([], 1)
+
+
+@pytest.mark.parametrize(("late_piece", "kept"), [(3, []), (20, [STATE])], ids=["early", "late"])
+async def test_a_delayed_copy_is_given_up_only_if_its_rest_is_slower_than_reading(
+    tmp_path, monkeypatch, late_piece, kept
+):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(carrying, "time", clock)
+
+    async def delay(number, piece):
+        if number == late_piece:
+            clock.monotonic = lambda: 700
+        return piece
+
+    hosts = Hosts(tmp_path)
+    hosts.on_the_way = delay
+    assert await hosts.fetch(seconds=600) == kept
 
 
 async def test_a_link_that_was_measured_slower_than_reading_is_not_tried(tmp_path):
