@@ -86,6 +86,8 @@ class Match:
     # The new prompt begins with the whole of the held one: it is that conversation's next turn.
     is_sequel: bool
     is_in_slot: bool
+    # If it is in no slot, the tokens of its beginning that one has anyway, as of a system prompt.
+    common: float = 0
 
 
 class PromptCache:
@@ -106,10 +108,17 @@ class PromptCache:
         held, size = known[prompt.marks[count - 1]], prompt.sizes[count - 1]
         is_sequel = size == held.prompt.size < prompt.size
         tokens = held.prompt_tokens * size / held.prompt.size + is_sequel * held.answer_tokens
-        return Match(held, tokens, is_sequel, held in self._held[-self._slots :])
+        in_slots = self._held[-self._slots :]
+        match = Match(held, tokens, is_sequel, held in in_slots)
+        if not match.is_in_slot:
+            marks = prompt.marks[:count]
+            if count := bisect.bisect(marks, False, key=lambda mark: known[mark] not in in_slots):
+                match.common = held.prompt_tokens * prompt.sizes[count - 1] / held.prompt.size
+        return match
 
     def likely_tokens(self, match: Match) -> float:
-        return match.tokens * self._trust[match.is_in_slot]
+        own = match.tokens - match.common
+        return match.common * self._trust[True] + own * self._trust[match.is_in_slot]
 
     def next_to_go(self) -> tuple[Held, float] | None:
         """What a new conversation would push out of a slot, and the share that would be lost."""
@@ -118,9 +127,10 @@ class PromptCache:
         return self._held[-self._slots], max(0, self._trust[True] - self._trust[False])
 
     def add(self, held: Held, match: Match | None, cached_tokens: int | None) -> None:
-        if match and match.tokens and cached_tokens is not None:
+        if match and match.tokens > match.common and cached_tokens is not None:
+            found = max(0, cached_tokens - match.common) / (match.tokens - match.common)
             trust = self._trust[match.is_in_slot]
-            trust += _LEARNING * (min(1, cached_tokens / match.tokens) - trust)
+            trust += _LEARNING * (min(1, found) - trust)
             self._trust[match.is_in_slot] = max(_LEAST_TRUST, trust)
         self._latest_with.update(dict.fromkeys(held.prompt.marks, held))
         self._held.append(held)

@@ -161,6 +161,18 @@ async def test_a_conversation_waits_for_its_cache_unless_that_is_slower(
     assert where(await pool.ask(LETTER, "Yes.", "Less.")) == place
 
 
+def test_a_chat_that_has_left_its_slot_still_counts_on_the_system_prompt_in_another():
+    def prompt(*said):
+        return Prompt.of({"messages": [{"content": each} for each in (ESSAY, *said)]})
+
+    home, elsewhere = PromptCache(slots=1), PromptCache(slots=1)
+    for cache, question in ((home, "Mine."), (home, "Another."), (elsewhere, "A third.")):
+        cache.add(Held(prompt(question), 2000, 50, 0), None, 0)
+    sequel = prompt("Mine.", "Yes.", "Go on.")
+    at_home, away = (each.likely_tokens(each.match(sequel)) for each in (home, elsewhere))
+    assert 1900 < away < at_home < 2050
+
+
 async def test_a_new_conversation_goes_where_it_pushes_none_out(monkeypatch):
     pool = Pool(monkeypatch, left=105, right=100)
     await pool.finish(await pool.ask(ESSAY))
