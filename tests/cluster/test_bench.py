@@ -50,11 +50,20 @@ def test_without_room_the_replica_gives_way_and_returns_when_the_bench_is_killed
     bench.process.send_signal(signal.SIGSTOP)
     assert cluster.replicas("m", "ready") == []
     assert_clear_failure(cluster.run("bench", "m"), "being measured already")
-    # Clients meet no copy, and a request that names no model still finds the only one.
-    assert [each["id"] for each in cluster.http("/v1/models").json["data"]] == ["m"]
-    assert cluster.http("/api/ps").json["models"] == []
-    assert "m has no token" in cluster.http("/detokenize", {"tokens": [999]}).error["message"]
     bench.stop(signal.SIGKILL)
     until(lambda: names(cluster) == ["m"])
     assert cluster.ready("m")[0]["id"] != replica["id"]
     assert cluster.model("m")["settings"] == before
+
+
+def test_clients_meet_no_copy_and_are_served_between_its_turns(cluster):
+    serve(cluster, "--max-ram-mib", 700)
+    key = {"Authorization": f"Bearer {cluster.admin_key}"}
+    with cluster.open("/admin/api/models/m/bench", method="POST", headers=key) as held:
+        turn = {"model": json.loads(held.readline())["copies"]["none"], "content": "a"}
+        assert cluster.http("/tokenize", turn, headers=key).status == 200
+        assert [each["id"] for each in cluster.http("/v1/models").json["data"]] == ["m"]
+        assert cluster.http("/api/ps").json["models"] == []
+        # A request that names no model still finds the only one.
+        assert cluster.http("/tokenize", {"content": "a"}).status == 200
+        assert cluster.http("/tokenize", turn, headers=key).status == 200
