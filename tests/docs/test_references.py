@@ -113,6 +113,17 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
     assert [each for each in links(page) if not leads_somewhere(each, page)] == []
 
 
+@pytest.mark.parametrize("link", ["gone.md", "guide.md#gone", "#gone", "../docs/gone.png"])
+def test_a_broken_link_is_noticed(link):
+    assert not leads_somewhere(link, ROOT / "docs" / "README.md")
+
+
+@each_of(PAGES)
+def test_every_option_is_set_as_code_and_so_is_checked(page):
+    prose = " ".join(each.content for each in tokens(page) if each.type == "text")
+    assert OPTION.findall(prose) == []
+
+
 @each_of(PAGES)
 def test_every_command_and_option_exists(page):
     # The benchmarks' page also names the options of the benchmarks and of their peers.
@@ -146,6 +157,13 @@ def test_every_variable_exists(page):
 def test_every_source_file_exists(page):
     named = [each for each in code(page) if re.fullmatch(r"[\w./-]+\.(py|proto|lua|js)", each)]
     assert [name for name in named if not any(each.match(name) for each in tracked())] == []
+
+
+@each_of(PAGES)
+def test_every_make_target_exists(page):
+    targets = re.findall(r"(?m)^([\w-]+):", (ROOT / "Makefile").read_text())
+    calls = (re.match(r"make((?: [a-z-]+)+)", each) for each in code(page))
+    assert {name for call in calls if call for name in call[1].split()} - set(targets) == set()
 
 
 @each_of(PAGES)
