@@ -247,6 +247,23 @@ def test_an_answer_that_reaches_the_models_own_limit_says_so(visit, cluster):
     expect(visit.button("Set a larger context")).to_have_count(0)
 
 
+def test_a_larger_context_is_offered_only_once_and_counts_when_it_has_loaded(
+    visit, cluster, hosts, smol_gguf
+):
+    visit.expect_errors("status of 400")
+    cluster.load_model("small", smol_gguf, on=["garage"], context=256)
+    chat = ChatBox(visit, cluster)
+    chat.picker.select_option("small")
+    chat.say("word " * 1100)
+    expect(visit.button("Set a larger context")).to_be_visible()
+    hosts["garage"].behave(hold_load=True)
+    cluster.admin("PATCH", "models", "small", body={"context": 2048})
+    expect(chat.alert).to_contain_text("Its new context of 2,048 tokens is not loaded yet.")
+    expect(visit.button("Set a larger context")).to_have_count(0)
+    hosts["garage"].behave(hold_load=False)
+    expect(chat.alert).to_have_count(0)
+
+
 def test_an_answer_that_moves_to_another_host_says_so(visit, cluster, hosts, smol_gguf):
     cluster.load_model("pair", smol_gguf, replicas=2)
     chat = ChatBox(visit, cluster)

@@ -25,6 +25,8 @@ def test_a_full_context_is_said_and_can_be_cleared_or_made_larger(visit, shared_
     fill(visit, {"context": 512})
     for name in ("Preview change", "Save", "Try it"):
         visit.press(name)
+    # Offered once the larger context has loaded.
+    expect(visit.button("Answer again")).to_be_visible()
     expect(chat.alert).to_have_count(0)
     chat.box.press("Enter")
     expect(chat.log).to_contain_text("filled the context of 512 tokens")

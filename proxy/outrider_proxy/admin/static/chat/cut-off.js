@@ -1,13 +1,15 @@
 // What is said, and offered, when an answer is cut off or the conversation no longer fits.
 
+import { Prose } from "../lib/controls.js";
 import { count } from "../lib/format.js";
 import { html, usePage } from "../lib/view.js";
 import { clear } from "./conversation.js";
+import { baseOf, modelNamed } from "./models.js";
 
 /** `next` is the model that would answer now. Without it, nothing is offered. */
 export function CutOff({ turn, next, again }) {
   const { status, open } = usePage();
-  const model = status.models.find((each) => each.name === turn.model);
+  const model = modelNamed(status, turn.model);
   const { completion_tokens: written = 0, total_tokens: total = 0 } = turn.usage ?? {};
   const isAtLimit = written === model?.settings.defaults?.max_tokens;
   // Engines stop a few tokens short of the context. One that Outrider chose is known only once it loads.
@@ -45,11 +47,13 @@ export function TooLong({ error }) {
 
 function Remedies({ name, context, next, again }) {
   const { status, open } = usePage();
-  const find = (wanted) => status.models.find((each) => each.name === wanted);
   if (again && next.context > context) return html`<div class="buttons">${again}</div>`;
 
-  // A variant has the context of its base.
-  const model = find(find(name)?.base ?? name);
+  const model = baseOf(status, name);
+  if (model?.context > context && model.replicas.some((each) => each.outdated)) {
+    return html` Its new context of ${count(model.context, "token")} is not loaded yet.
+      <${Prose} text=${model.problem ?? ""} />`;
+  }
   const isAttached = model?.source.startsWith("attached:");
   const isLongest = model?.longest_context && context >= model.longest_context;
   return html`${isAttached ? " Its own server sets that." : isLongest && " It can take no more."}

@@ -9,6 +9,7 @@ import { answerAgain } from "./conversation.js";
 import { CutOff } from "./cut-off.js";
 import { Thumbnail } from "./images.js";
 import { Markdown } from "./markdown.js";
+import { baseOf } from "./models.js";
 
 const UNFINISHED = { stopped: "Stopped.", broken: "The answer broke off here." };
 
@@ -44,8 +45,7 @@ export function Answer({ turn, next }) {
 /** What the answer waits for, with the progress of each replica that is starting. */
 function Waiting({ model: name, began }) {
   const { status } = usePage();
-  const find = (wanted) => status.models.find((each) => each.name === wanted);
-  const model = find(find(name)?.base ?? name);
+  const model = baseOf(status, name);
   const isServed = model?.replicas.some((each) => each.state === "ready");
   const replicas = model && !isServed ? model.replicas.filter((each) => each.state !== "stopping") : [];
   const waited = Math.floor((Date.now() - began) / 1000);

@@ -3,6 +3,7 @@
 import { Composer } from "../chat/composer.js";
 import { attach, choose, clear, useConversation } from "../chat/conversation.js";
 import { contextIn, TooLong } from "../chat/cut-off.js";
+import { chatModels } from "../chat/models.js";
 import { Answer, Message } from "../chat/turns.js";
 import { Dialog, Failure } from "../lib/controls.js";
 import { html, useLayoutEffect, usePage, useRef } from "../lib/view.js";
@@ -10,7 +11,7 @@ import { html, useLayoutEffect, usePage, useRef } from "../lib/view.js";
 export function Chat({ name }) {
   const conversation = useConversation();
   const { model: chosen, turns, error, running } = conversation;
-  const models = usePage().status.models.filter((each) => !each.embeds);
+  const models = chatModels(usePage().status);
   const model = useChoice(models, chosen, name);
   const [transcript, box] = [useRef(null), useRef(null)];
 
@@ -27,7 +28,7 @@ export function Chat({ name }) {
   }
 
   const isOverflow = error?.code === "context_length_exceeded";
-  const isTooLong = isOverflow && !(model?.context > contextIn(error));
+  const isTooLong = isOverflow && !(model?.context > Math.max(error.context, contextIn(error)));
   const isRemoved = chosen && chosen !== model?.name;
   const remark = [
     isRemoved && `${chosen} has been removed.`,
