@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import struct
 from dataclasses import replace
 from pathlib import Path
 
@@ -70,17 +71,36 @@ async def test_a_prompt_that_the_engine_refuses_costs_only_the_reading(
     assert (again.end.cached_tokens, again.text) == (0, expected.text)
 
 
+async def saved_to_the_disk(engine, directory):
+    """The host's prompts, the answer, and the file on the disk."""
+    limits = Limits(memory=1, passing=2**30, disk=2**30, floor=0, directory=directory)
+    prompts = Carrier(PromptStore(lambda: limits), lambda: False)
+    answer = await saved_at_the_end(engine, prompts)
+    while prompts.store._spilling:
+        await prompts.store._spilling
+    (saved,) = prompts.store.of("ann", b"same")
+    return prompts, answer, Path(f"/proc/self/fd/{saved.disk._file.fileno()}")
+
+
+@pytest.mark.engine
+async def test_the_tokens_that_an_engine_saves_in_clear_reach_no_disk(engine, tmp_path):
+    prompts, _, file = await saved_to_the_disk(engine, tmp_path)
+    (saved,) = prompts.store.of("ann", b"same")
+    prompts.store.hold(saved)
+    state, tokens = await prompts.store.read(saved), struct.pack("4i", *LONG[:4])
+    assert tokens in state.read(0, saved.size)
+    assert file.stat().st_size > saved.size
+    named = [
+        each for each in (*tmp_path.rglob("*"), *engine.directory.rglob("*")) if each.is_file()
+    ]
+    assert [each for each in (file, *named) if tokens in each.read_bytes()] == []
+
+
 @pytest.mark.engine
 @pytest.mark.parametrize("fault", [None, "zeroed", "cut short", "emptied"])
 async def test_a_damaged_file_never_reaches_the_engine(engine, tmp_path, fault):
     """The engine would answer from zeroed state, and abort at a file that is cut short."""
-    limits = Limits(memory=1, passing=2**30, disk=2**30, floor=0, directory=tmp_path)
-    prompts = Carrier(PromptStore(lambda: limits), lambda: False)
-    expected = await saved_at_the_end(engine, prompts)
-    while prompts.store._spilling:
-        await prompts.store._spilling
-    (saved,) = prompts.store.of("ann", b"same")
-    file = Path(f"/proc/self/fd/{saved.disk._file.fileno()}")
+    prompts, expected, file = await saved_to_the_disk(engine, tmp_path)
     good = file.read_bytes()
     zeroed = good[:-999] + bytes(999)
     file.write_bytes({"zeroed": zeroed, "cut short": good[:-99], "emptied": b""}.get(fault, good))
