@@ -43,10 +43,13 @@ class Outcome:
     def share(self) -> float:
         return sum(self.cached) / sum(self.reusable)
 
-    def row(self) -> tuple[object, ...]:
+    @property
+    def spread(self) -> str:
         shares = [found / most for found, most in zip(self.cached, self.reusable, strict=True)]
-        spread = f"{shown(min(shares))} to {shown(max(shares))}"
-        return self.name, sum(self.reusable), self.share, spread, self.seconds_a_turn
+        return f"{shown(min(shares))} to {shown(max(shares))}"
+
+    def row(self) -> tuple[object, ...]:
+        return self.name, sum(self.reusable), self.share, self.spread, self.seconds_a_turn
 
 
 def on_real_engines(report: Report) -> None:
@@ -63,7 +66,8 @@ def on_real_engines(report: Report) -> None:
             ours, theirs = (uvloop.run(_talk(each, script, seed)) for each in targets)
             title = f"{CHATS} chats of {script.turns} turns, {case} system prompt (real engines)"
             report.table(title, _HEADER, [ours.row(), theirs.row()])
-            report.at_least(f"Real chats, {case} system prompt: share from cache", ours.share, 0.98)
+            what = f"Real chats, {case} system prompt: share from cache (chats from {ours.spread})"
+            report.at_least(what, ours.share, 0.98)
 
 
 def on_stand_ins(report: Report) -> None:
@@ -82,7 +86,8 @@ def on_stand_ins(report: Report) -> None:
         outcomes = uvloop.run(all_at_once())
     rows = [each.row() for each in outcomes]
     report.table(f"{CHATS} chats of {script.turns} turns (stand-in engines)", _HEADER, rows)
-    report.at_least("Chats on stand-in engines: share from cache", outcomes[0].share, 0.9)
+    what = f"Chats on stand-in engines: share from cache (chats from {outcomes[0].spread})"
+    report.at_least(what, outcomes[0].share, 0.9)
 
 
 async def _talk(target: Target, script: Script, seed: int) -> Outcome:

@@ -11,7 +11,7 @@ import uvloop
 
 from bench.speed import client
 from bench.speed.cold_start import OllamaHost, OutriderHost, changed_copy
-from bench.speed.report import Report, interleaved, with_range
+from bench.speed.report import Report, interleaved, shown, with_range
 from bench.speed.rig import MODEL, Rig, Target
 from tests.support.cluster import until
 from tests.support.smol import smol_gguf
@@ -73,7 +73,9 @@ def first_token(report: Report) -> None:
         cached = round(median(each.cached for each in ours))
         seconds = (with_range([each.seconds for each in one]) for one in (theirs, ours, short))
         rows.append((case, *tokens, cached, *seconds, with_range(ratios)))
-        report.at_most(f"Return after {case.lower()}: first token ÷ Ollama's", median(ratios), 0.15)
+        spread = f"rounds from {shown(min(ratios))} to {shown(max(ratios))}"
+        what = f"Return after {case.lower()}: first token ÷ Ollama's ({spread})"
+        report.at_most(what, median(ratios), 0.15)
     report.table(
         f"The first token of a long chat's next turn, SmolLM2-135M Q8_0, {ROUNDS} rounds "
         "(real engines)",
