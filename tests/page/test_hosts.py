@@ -83,6 +83,10 @@ def test_draining_a_models_only_host_asks_first_and_no_second_press_answers(
     visit.press_twice("Unload homebody")
     expect(visit.model("homebody")).to_contain_text("Not loaded")
     assert visit.posted == ["models/homebody/unload"]
+    visit.press("homebody")
+    expect(visit.dialog).to_contain_text("If it were loaded now")
+    expect(visit.dialog).to_contain_text("The size in the list of models is that of the download")
+    page.keyboard.press("Escape")
     visit.press("Drain attic")
     visit.press_twice("Drain", visit.question)
     expect(visit.host("attic").locator(".states")).to_have_text("drained")

@@ -42,6 +42,8 @@ def test_50_hosts_and_200_models_fit_320_px_with_those_in_use_first(visit, clust
         "3 requests wait for a replica. It is waiting for the memory of coder."
     )
     expect(page.locator("#models")).not_to_contain_text("archive")
+    # Its name sorts after those of eight healthy models.
+    expect(visit.model("llama3-8b-code")).to_contain_text("frozen")
     visit.press("Show all 200")
     expect(page.locator("#models tbody tr")).to_have_count(200)
     assert visit.too_wide() == []
@@ -50,6 +52,21 @@ def test_50_hosts_and_200_models_fit_320_px_with_those_in_use_first(visit, clust
     visit.press("node-042")
     expect(visit.dialog).to_contain_text("frozen")
     assert visit.too_wide() == []
+
+
+def test_the_keyboard_crosses_50_hosts_in_one_stop_and_returns_from_a_drawer(visit, cluster, large):
+    page = show(visit, cluster, large)
+    tiles = page.get_by_role("toolbar", name="All hosts").get_by_role("button")
+    page.get_by_label("Filter hosts").focus()
+    for key in ("Tab", "ArrowRight", "Enter"):
+        page.keyboard.press(key)
+    expect(visit.dialog.get_by_role("heading", level=2)).to_contain_text("node-002")
+    page.keyboard.press("Escape")
+    expect(tiles.nth(1)).to_be_focused()
+    page.keyboard.press("Tab")
+    expect(visit.button("node-017")).to_be_focused()
+    of_problem = page.get_by_role("group", name="node-042 has stopped reporting.")
+    expect(of_problem.get_by_role("button")).to_have_text(["Details"])
 
 
 def test_a_problem_names_its_card_and_the_focus_stays_near_when_it_is_lifted(visit, cluster):
@@ -71,3 +88,23 @@ def test_a_problem_names_its_card_and_the_focus_stays_near_when_it_is_lifted(vis
     expect(visit.headline).to_have_text("All is well")
     expect(page.locator("#verdict")).to_be_focused()
     assert len(visit.posted) == 1
+
+
+def test_the_drawer_tells_of_a_coming_move_and_of_who_waits_for_the_memory(visit, cluster):
+    fleet = fleets.load(fleets.fleet(fleets.host("attic", "p40")), fleets.model(name="old"))
+    move = {
+        "kind": "moves",
+        "text": "<b>shed</b> will be tried.",
+        "not_before": "2030-01-01T12:00Z",
+    }
+    told = [{"id": each, "outlook": move, "awaited_by": ["coder"]} for each in fleet.replicas]
+    placement = {"replicas": told, "compared_with": None, "alternatives": []}
+    visit.page.route("**/models/old/placement", lambda route: route.fulfill(json=placement))
+    visit.page.route("**/admin/api/models/old", lambda route: route.fulfill(json={}))
+    show(visit, cluster, status_of(fleet))
+    visit.press("old")
+    reasons = visit.dialog.locator(".reasons")
+    expect(reasons.locator("dt")).to_have_text(["A move is coming", "Waiting for its memory"])
+    expect(reasons.locator("dd")).to_contain_text(
+        ["<b>shed</b> will be tried. Not before", "coder"]
+    )

@@ -1,5 +1,7 @@
 """What a drain would cost: the models that no other host can serve."""
 
+from itertools import islice
+
 from msgspec import structs
 
 from outrider_proxy.fleet.models import Model
@@ -8,6 +10,9 @@ from outrider_proxy.fleet.snapshot import Fleet
 from outrider_proxy.health.degradation import Fitness, fitness
 from outrider_proxy.placement import sizing
 from outrider_proxy.placement.place import place
+
+# Most models fit on nearly any host, so a few are tried before the whole fleet is.
+_HOSTS_TRIED_FIRST = 2
 
 
 def depends_on(model: Model, host: str, fleet: Fleet, now: float) -> bool:
@@ -20,6 +25,11 @@ def depends_on(model: Model, host: str, fleet: Fleet, now: float) -> bool:
         for each in replicas
         if each not in here
     ):
+        return False
+    others = (each for each in fleet.hosts.values() if each.state == "healthy")
+    few = islice((each for each in others if each.name != host), _HOSTS_TRIED_FIRST)
+    sample = structs.replace(fleet, hosts={each.name: each for each in few}, replicas={}, parts={})
+    if _has_a_place(model, sample, now):
         return False
     drained = structs.replace(fleet.hosts[host], state="draining")
     without = structs.replace(fleet, hosts={**fleet.hosts, host: drained})

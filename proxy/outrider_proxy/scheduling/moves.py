@@ -159,7 +159,10 @@ def weigh(
     is_like = len(option.layout.parts) == len(replica.spec.layout.parts)
     if is_like and choice.workload.config.slots < replica.spec.config.slots:
         needed_gain = math.inf
-    return _offer(model, replica, option.host, option.layout, fleet, gain, needed_gain)
+    offer = _offer(model, replica, option.host, option.layout, fleet, gain, needed_gain)
+    if not speed and offer == _too_slow(gain, needed_gain):
+        return Offer(obstacle="is not known to be faster, as this replica has no measured tokens/s")
+    return offer
 
 
 def compare(model: Model, current: Replica, replacement: Replica, fleet: Fleet) -> Outcome:

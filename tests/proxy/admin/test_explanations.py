@@ -50,6 +50,14 @@ def test_a_move_that_is_announced_comes_and_no_sooner_than_was_said():
     assert found.not_before <= scene.until_next("replica_placed").time < found.not_before + 10
 
 
+def test_no_ratio_of_speeds_is_given_for_a_replica_whose_speed_is_unknown():
+    now = load(fleet(host("old", "p40")), model(context=4096))
+    now = replace(now, hosts={**now.hosts, "new": host("new", "4090")})
+    (replica,) = now.replicas.values()
+    found = outlook(now.models[replica.spec.model], replica, now, Policy(), NOW)
+    assert "new (GPU gpu0) is not known to be faster" in found.text
+
+
 def test_only_the_models_with_no_other_place_depend_on_a_host():
     hosts = fleet(host("big", "3090"), host("small", "3060", ram=4000), host("off", state="lost"))
     models = [
@@ -60,6 +68,12 @@ def test_only_the_models_with_no_other_place_depend_on_a_host():
     ]
     found = [each.name for each in models if depends_on(each, "big", hosts, NOW)]
     assert found == ["large", "pinned"]
+
+
+def test_a_model_that_only_the_last_of_many_hosts_could_take_depends_on_none():
+    small = [host(f"small-{number}", "3060", ram=4000) for number in range(5)]
+    hosts = fleet(host("big", "3090"), *small, host("spare", "3090"))
+    assert not depends_on(model(LARGE, "large", context=4096), "big", hosts, NOW)
 
 
 @pytest.mark.parametrize("state", ["draining", "frozen", "lost", "offline"])

@@ -12,8 +12,8 @@ export function DrainOrUndrain({ host: { name, drain, state } }) {
     const { only_host_of: models } = await admin("GET", ["hosts", name, "drain"]);
     return (
       models.length > 0 &&
-      `No other host can serve ${listed(models)}. What is loaded on ${name} serves only while it is in use or ` +
-        `kept loaded. Nothing loads there again until you undrain it, and those requests fail.`
+      `No other host can serve ${listed(models)}. A model that is loaded on ${name} stays only while it is in use or ` +
+        `kept loaded. Requests for one that is not loaded fail until you undrain ${name}.`
     );
   }
   const undone = state === "draining" ? `${name} takes models again.` : `${name} is no longer drained.`;

@@ -14,9 +14,12 @@ const matches = (model, text) =>
   [model.name, ...model.settings.aliases, ...model.replicas.flatMap((each) => [stateOf(each), ...each.parts.map((part) => part.host)])]
     .some((each) => each.toLowerCase().includes(text));
 
-const urgency = (model) => (model.problem || model.queued ? 2 : Math.sign(model.replicas.length));
+function urgency({ problem, queued, replicas }) {
+  if (problem || queued) return 3;
+  return replicas.some((each) => stateOf(each) !== "ready") ? 2 : Math.sign(replicas.length);
+}
 
-/** Of many models, those that wait or run. A row that has been shown stays, so the list does not jump. */
+/** Of many models, those that wait, are unwell or run. A row that has been shown stays, so the list does not jump. */
 function useFirstFew(models) {
   const names = useRef(new Set()).current;
   for (const each of models.toSorted((a, b) => urgency(b) - urgency(a)).slice(0, MODELS_AT_FIRST)) names.add(each.name);

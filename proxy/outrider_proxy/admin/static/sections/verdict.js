@@ -99,7 +99,7 @@ function Problems({ problems }) {
   const shown = showsAll ? problems : problems.slice(0, SHOWN_AT_FIRST);
   return html`<div class="panel">
     <ul class="problems">
-      ${shown.map((each) => html`<${Problem} key=${each.id} problem=${each} />`)}
+      ${shown.map((each, index) => html`<${Problem} key=${each.id} problem=${each} id="problem-${index}" />`)}
     </ul>
     ${problems.length > SHOWN_AT_FIRST &&
     html`<button class="more" onClick=${() => setShowsAll(!showsAll)}>
@@ -108,7 +108,7 @@ function Problems({ problems }) {
   </div>`;
 }
 
-function Problem({ problem }) {
+function Problem({ problem, id }) {
   const { status, open } = usePage();
   const quarantine = status.quarantines.find((each) => each.id === problem.quarantine);
   const [, gist, evidence] = problem.what.match(/^(.*?(?:[.:](?= )|$)) ?(.*)$/s);
@@ -118,7 +118,7 @@ function Problem({ problem }) {
     <span class="badge" role="img" aria-label=${problem.severity}>
       <${Icon} name=${problem.severity} />
     </span>
-    <p class="what"><b>${gist}</b> <${Prose} text=${evidence} /></p>
+    <p class="what"><b id=${id}>${gist}</b> <${Prose} text=${evidence} /></p>
     <div class="done">
       ${problem.done && html`<h3>What Outrider did</h3><p><${Prose} text=${problem.done} /></p>`}
       ${quarantine?.until && html`<p>The quarantine ends at ${moment(quarantine.until)}.</p>`}
@@ -126,7 +126,7 @@ function Problem({ problem }) {
     <div class="todo">
       ${problem.todo && html`<h3>Left for you</h3><p><${Prose} text=${problem.todo} /></p>`}
     </div>
-    <div class="buttons">
+    <div class="buttons" role="group" aria-labelledby=${id}>
       ${quarantine && html`<${Lift} quarantine=${quarantine} />`}
       ${problem.slow_quarantine && html`<${AcceptSpeed} id=${problem.slow_quarantine} />`}
       ${(problem.host || problem.model) && html`<button onClick=${details}>Details</button>`}
