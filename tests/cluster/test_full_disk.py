@@ -132,3 +132,4 @@ def test_up_restarts_and_serves_from_a_full_disk_and_refuses_changes(
     assert cluster.http("/v1/completions", asked).status == 200
     # Neither the stop nor the restart was news.
     assert cluster.events("host_lost") == cluster.events("model_changed") == []
+    assert cluster.events("host_draining") == []

@@ -134,7 +134,8 @@ def test_a_stopped_agent_leaves_no_engine(cluster, smol_gguf, how):
     assert host.agent.stop(how) == 0
     assert not is_running(replica["pid"])
     assert "Traceback" not in host.agent.stderr
-    until(lambda: cluster.host("attic")["state"] != "healthy")
+    until(lambda: cluster.host("attic")["state"] == "offline")
+    assert cluster.events("host_lost") == []
     refused = cluster.http("/v1/completions", {"model": "m", "prompt": "Hi"})
     assert (refused.status, refused.error["code"]) == (503, "model_unavailable")
     assert "attic" in refused.error["message"]

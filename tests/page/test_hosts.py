@@ -106,7 +106,14 @@ def test_a_drain_shows_and_can_be_undone_on_a_frozen_host_and_on_a_stopped_one(v
         garage.process.send_signal(signal.SIGCONT)
     expect(states).to_have_text(["healthy"])
 
-    garage.stop()
+    # A proxy that is held up during the agent's Ctrl-C still learns that the stop was meant.
+    cluster.proxy.process.send_signal(signal.SIGSTOP)
+    try:
+        garage.process.send_signal(signal.SIGINT)
+        until(lambda: garage.log("stopping"))
+    finally:
+        cluster.proxy.process.send_signal(signal.SIGCONT)
+    assert garage.process.wait(30) == 0
     expect(states).to_have_text(["offline"])
     expect(visit.host("garage").locator(".device .state")).to_have_text("offline")
     visit.press("Drain garage")

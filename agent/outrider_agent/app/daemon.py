@@ -16,6 +16,7 @@ from outrider_agent.devices.monitor import DeviceMonitor
 from outrider_agent.engines.attached.server import attached_servers
 from outrider_agent.inventory import Inventory
 from outrider_agent.link.connection import Connection
+from outrider_agent.link.control import until_leaving_is_noted
 from outrider_agent.link.dial import ProxyAddress
 from outrider_agent.link.identity import IdentityFile
 from outrider_agent.link.reporter import Reporter
@@ -85,10 +86,6 @@ async def run_agent(
                 *(keep_running(each.run, fatal=(OutriderError,)) for each in connections),
             )
 
-        async def drain_when_stopping() -> None:
-            await stopping.wait()
-            await replicas.drain()
-
         loops: list[Loop] = [monitor.run, reporter.stager.run]
         if changes:
             loops.append(partial(_apply_settings, changes, inventory, library))
@@ -98,9 +95,31 @@ async def run_agent(
                 inventory.pool.opened(identity.name),
             ):
                 loops += (each.run for each in inventory.attached.values())
-                await race(*map(keep_running, loops), serve(), drain_when_stopping())
+                await race(*map(keep_running, loops), _serve_until_left(serve, replicas, stopping))
         finally:
             await asyncio.shield(replicas.stop_all())
+
+
+async def _serve_until_left(serve: Loop, replicas: Supervisor, stopping: asyncio.Event) -> None:
+    """Drain when `stopping` is set. Also when cancelled, tell the proxies that the host leaves."""
+
+    async def drain() -> None:
+        await stopping.wait()
+        await replicas.drain()
+        await until_leaving_is_noted()
+
+    links = asyncio.ensure_future(serve())
+    try:
+        await race(asyncio.shield(links), drain())
+    except asyncio.CancelledError:
+        if not stopping.is_set():
+            log.info("stopping")
+            replicas.leave()
+            await until_leaving_is_noted()
+        raise
+    finally:
+        links.cancel()
+        await asyncio.gather(links, return_exceptions=True)
 
 
 async def _apply_settings(

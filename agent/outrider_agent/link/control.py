@@ -27,11 +27,18 @@ from outrider_protos.v1 import disk_pb2
 from outrider_protos.v1 import link_pb2 as pb
 
 _REPORT_SECONDS = 1.0
+_LEAVING_SECONDS = 3.0
 _INSTANCE = secrets.token_hex(8)
-# The outbox of each open control stream, so that one proxy's message can be passed to the others.
-_outboxes: set[Outbox[pb.AgentMessage]] = set()
+# Each open control stream, so that one proxy's message can be passed to the others.
+_streams: set["Control"] = set()
 
 log = structlog.get_logger()
+
+
+async def until_leaving_is_noted() -> None:
+    """Give each connected proxy time to learn that the host leaves, or it would count as lost."""
+    waits = (wait_for_event(each.leaving_noted, _LEAVING_SECONDS) for each in _streams)
+    await asyncio.gather(*waits)
 
 
 class Control:
@@ -39,6 +46,7 @@ class Control:
         self, reporter: Reporter, files: FileLink, tunnels: TunnelLink, prompts: PromptLink
     ) -> None:
         self.welcomed = asyncio.Event()
+        self.leaving_noted = asyncio.Event()
         self._reporter = reporter
         self._files = files
         self._tunnels = tunnels
@@ -64,11 +72,13 @@ class Control:
             protocol=PROTOCOL, version=version("outrider"), instance=_INSTANCE, boot=boot_id()
         )
         self._outbox.put(pb.AgentMessage(hello=hello))
-        _outboxes.add(self._outbox)
+        _streams.add(self)
         try:
             await race(read(), write(), self._report())
         finally:
-            _outboxes.remove(self._outbox)
+            _streams.remove(self)
+            # Nobody is left to answer.
+            self.leaving_noted.set()
             self._pulls.cancel_all()
             for task in self._answers:
                 task.cancel()
@@ -82,6 +92,8 @@ class Control:
                 await self._outbox.room()
                 changed.clear()
                 report = self._reporter.report()
+                if not report.leaving:
+                    self.leaving_noted.clear()
                 report.specs.extend(spec for spec in replicas.specs() if spec.id not in introduced)
                 introduced = {status.id for status in report.replicas}
                 self._outbox.put(pb.AgentMessage(report=report), report.ByteSize())
@@ -97,6 +109,8 @@ class Control:
         elif message.HasField("welcome"):
             _check_version(message.welcome)
             self.welcomed.set()
+        elif message.leaving_noted:
+            self.leaving_noted.set()
         elif message.send_request.HasField("prompt"):
             self._prompts.send(message.send_request)
         elif message.HasField("send_request"):
@@ -118,7 +132,7 @@ class Control:
 
     def _pass_on(self, message: bytes) -> None:
         """Forward to the other proxies. A slow one is skipped: the next message repeats it all."""
-        for outbox in _outboxes - {self._outbox}:
+        for outbox in (each._outbox for each in _streams - {self}):
             if not outbox.is_full:
                 outbox.put(pb.AgentMessage(from_proxy=message), len(message))
 

@@ -110,14 +110,18 @@ class Supervisor:
         finally:
             self._watchers.discard(changed)
 
-    async def drain(self) -> None:
-        """Take no more requests, and wait for those under way to finish or to be moved."""
+    def leave(self) -> None:
+        """Take no more requests, and report that the host is shutting down."""
         self._is_draining = True
         self._changed()
+
+    async def drain(self) -> None:
+        """Leave, and wait for the requests under way to finish or to be moved."""
+        self.leave()
         log.info("draining; another signal stops at once")
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_DRAIN_SECONDS):
-                # Long enough for the report, by which the proxy tells this from a failure.
+                # Time for the report to go out, so that the proxy sends no more requests.
                 await asyncio.sleep(_LAST_REPORT_SECONDS)
                 for replica in list(self._replicas.values()):
                     await replica.until_idle()

@@ -221,9 +221,14 @@ class ProxyMessage(_message.Message):
     SURVEY_REQUEST_FIELD_NUMBER: _builtins.int
     PULL_REQUEST_FIELD_NUMBER: _builtins.int
     FOR_PROXIES_FIELD_NUMBER: _builtins.int
+    LEAVING_NOTED_FIELD_NUMBER: _builtins.int
     for_proxies: _builtins.bytes
     """The agent passes this on to its other proxies, which can then hear this
     one while their Redis is away. It is encrypted.
+    """
+    leaving_noted: _builtins.bool
+    """The answer to each report that says `leaving`. A stopping agent waits for
+    it, since closing the stream discards what the proxy has not read.
     """
     @_builtins.property
     def orders(self) -> Global___Orders: ...
@@ -256,12 +261,13 @@ class ProxyMessage(_message.Message):
         survey_request: Global___SurveyRequest | None = ...,
         pull_request: _pull_pb2.PullRequest | None = ...,
         for_proxies: _builtins.bytes = ...,
+        leaving_noted: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["copy_request", b"copy_request", "disk_request", b"disk_request", "for_proxies", b"for_proxies", "inspect_request", b"inspect_request", "kind", b"kind", "orders", b"orders", "pull_request", b"pull_request", "send_request", b"send_request", "survey_request", b"survey_request", "tunnel_request", b"tunnel_request", "welcome", b"welcome"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["copy_request", b"copy_request", "disk_request", b"disk_request", "for_proxies", b"for_proxies", "inspect_request", b"inspect_request", "kind", b"kind", "leaving_noted", b"leaving_noted", "orders", b"orders", "pull_request", b"pull_request", "send_request", b"send_request", "survey_request", b"survey_request", "tunnel_request", b"tunnel_request", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_request", b"copy_request", "disk_request", b"disk_request", "for_proxies", b"for_proxies", "inspect_request", b"inspect_request", "kind", b"kind", "orders", b"orders", "pull_request", b"pull_request", "send_request", b"send_request", "survey_request", b"survey_request", "tunnel_request", b"tunnel_request", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_request", b"copy_request", "disk_request", b"disk_request", "for_proxies", b"for_proxies", "inspect_request", b"inspect_request", "kind", b"kind", "leaving_noted", b"leaving_noted", "orders", b"orders", "pull_request", b"pull_request", "send_request", b"send_request", "survey_request", b"survey_request", "tunnel_request", b"tunnel_request", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["orders", "inspect_request", "welcome", "send_request", "disk_request", "copy_request", "tunnel_request", "survey_request", "pull_request", "for_proxies"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["orders", "inspect_request", "welcome", "send_request", "disk_request", "copy_request", "tunnel_request", "survey_request", "pull_request", "for_proxies", "leaving_noted"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -83,6 +83,8 @@ class ReportHandler:
         name, hello, cluster = session.host, session.hello, self._cluster
         if self.sessions.get(name) is not session:
             return
+        if report.leaving and self.is_closing:
+            return  # The agent of `outrider up` ends with its proxy, and comes back with it.
         before = cluster.hosts[name]
         is_draining = report.leaving or name in self._state.drains.rows
         host = cluster.update_host(

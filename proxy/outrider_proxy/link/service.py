@@ -139,6 +139,8 @@ class LinkService:
                     old_agents.add_capabilities(session.hello.protocol, message.report)
                     self._hosts.report(session, to_struct(message.report, Report))
                     session.welcome()
+                    if message.report.leaving and not session.outbox.is_full:
+                        session.outbox.put(pb.ProxyMessage(leaving_noted=True))
                 elif message.HasField("inspect_reply"):
                     session.answer(message.inspect_reply.id, message.inspect_reply)
                 elif message.HasField("survey_reply"):
