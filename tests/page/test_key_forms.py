@@ -163,9 +163,11 @@ def test_usage_is_stacked_by_day_or_week_and_walked_by_keyboard(visit, cluster):
     bars = visit.dialog.locator("label:has(:checked) i")
     assert sorted(bars.evaluate_all("all => all.map((it) => it.style.height)")) == ["25%", "75%"]
 
-    old = rows[0] | {"day": "2029-07-01"}
+    old = rows[0] | {"day": "2029-07-01", "prompt_tokens": 12_345_678}
     reply |= {"since": None, "usage": [old | {"day": None, "model": None}, old, *rows]}
     fill(visit, {"since": "", "by": "model", "key": "ann"})
     expect(visit.dialog.get_by_role("radio", name="Jun 24 to Jun 30: 300 tokens")).to_be_attached()
-    expect(visit.dialog.locator("tfoot")).to_have_text("Total2035000")
+    expect(visit.dialog.locator("tfoot")).to_have_text("Total20324,691,6560")
+    totals = visit.dialog.get_by_role("group", name="Totals")
+    assert totals.evaluate("it => it.scrollWidth - it.clientWidth") == 0
     assert_fits(visit)

@@ -127,7 +127,17 @@ def test_a_change_shows_its_plan_and_a_double_click_does_not_save_it(slow_visit,
     settings = cluster.model("coder")["settings"]
     assert (len(saves), settings["context"], settings["priority"]) == (1, 8192, 3)
     assert settings["defaults"] == {"temperature": 0.5, "top_k": 7, "seed": 2**60 + 1}
-    until(lambda: [each["host"] for each in cluster.replicas("coder", "ready")] == ["garage"])
+    until(lambda: [each["host"] for each in cluster.replicas("coder")] == ["garage"])
+
+    (replica,) = cluster.ready("coder")
+    visit.press("Settings")
+    fill(visit, {"aliases": ""})
+    visit.press("Preview change")
+    expect(visit.dialog).to_contain_text("It goes on running on garage, with no restart.")
+    expect(visit.dialog).to_contain_text("The size in the list of models is that of the download")
+    visit.press("Save")
+    expect(visit.button("Settings")).to_be_visible()
+    assert [each["id"] for each in cluster.replicas("coder")] == [replica["id"]]
 
 
 def test_each_kind_of_setting_is_stored_as_typed_and_can_be_emptied(visit, cluster, source):
@@ -137,7 +147,7 @@ def test_each_kind_of_setting_is_stored_as_typed_and_can_be_emptied(visit, clust
     typed = {
         "system": f" Be {MARKUP}\n", "gpu_only": True, "kv_type": "q8_0", "idle_seconds": "1,200",
         "engine_args": "-b 640\n-ub 320", "defaults.stop": "\\n\\n\n User:",
-        "defaults.chat_template_kwargs": '{"think": false}',
+        "defaults.chat_template_kwargs": '{"think": false}', "draft": "ngram",
     }  # fmt: skip
     open_settings(visit, cluster, "m")
     fill(visit, typed)
@@ -151,6 +161,7 @@ def test_each_kind_of_setting_is_stored_as_typed_and_can_be_emptied(visit, clust
         "system": typed["system"], "gpu_only": True, "kv_type": "q8_0", "idle_seconds": 1200,
         "engine_args": ["--batch-size 640", "--ubatch-size 320"], "chat_template": template,
         "defaults": {"stop": ["\n\n", " User:"], "chat_template_kwargs": {"think": False}},
+        "draft": "ngram",
     }  # fmt: skip
 
     expect(field(visit, "defaults.stop")).to_have_value(typed["defaults.stop"])
@@ -196,6 +207,11 @@ def test_a_variant_is_added_once_and_shows_what_it_inherits(slow_visit, cluster,
     assert (len(additions), cluster.model("poet")["settings"]["system"]) == (1, "Rhyme.")
     visit.press("Settings")
     expect(field(visit, "defaults.temperature")).to_have_attribute("placeholder", "0.25")
+
+    visit.press("Cancel")
+    visit.press(MARKUP, visit.dialog)
+    visit.press("Remove")
+    expect(visit.toast).to_contain_text(f"{MARKUP} was not removed. It is the base of poet.")
     expect(visit.page.locator("img[onerror]")).to_have_count(0)
 
 
@@ -223,6 +239,8 @@ def test_removing_a_model_asks_and_names_the_keys_limited_to_it(slow_visit, clus
     expect(visit.question).to_contain_text("The key bob will lose this model")
     assert cluster.model("a")
     visit.confirm()
+    expect(visit.model("a")).to_have_count(0)
+    expect(visit.page.locator("#models:focus, main:focus")).to_be_attached()
     visit.press("API keys")
     expect(visit.dialog.get_by_role("listitem", name="ann")).to_contain_text("its models are gone")
     expect(visit.dialog.get_by_role("listitem", name="bob")).to_contain_text("only a (removed), b")

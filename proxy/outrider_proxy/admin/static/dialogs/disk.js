@@ -34,7 +34,8 @@ export function Disk({ name = "" }) {
     await listed.refresh();
     return done.hosts.flatMap((each) => each.deleted);
   }
-  const warning = `No model uses ${amount(unused)}. ${
+  const summary = unused.length ? `No model uses ${amount(unused)}.` : "No file is unused.";
+  const warning = `${summary} ${
     lastCopies ? "Last copies go too, and may be lost for good." : "The last copy of a file that its source no longer has is kept."
   } Files that Outrider did not download are never deleted.`;
 
@@ -54,10 +55,10 @@ export function Disk({ name = "" }) {
       </div>
       <div class="aside">
         <div>
-          <p>${unused.length ? `No model uses ${amount(unused)}.` : "There is nothing that no model uses."}</p>
+          <p>${summary}</p>
           <label class="check">
             <input name="last_copies" type="checkbox" checked=${lastCopies} onInput=${(event) => setLastCopies(event.target.checked)} />
-            Also delete files that may not be fetched again
+            Also delete last copies, whose source may be gone
           </label>
         </div>
         <${Action}
@@ -91,7 +92,7 @@ function HostDisk({ host, pruned, startsOpen }) {
   const room = Math.min(host.limit ?? Infinity, host.used + host.free) || 1;
   const width = (size) => ({ width: `${Math.min(100, (100 * size) / room)}%` });
   const about = joined(
-    host.directory && `${bytes(host.used)}${host.limit === null ? "" : ` of ${bytes(host.limit)}`}`,
+    host.directory && `${bytes(host.used)}${host.limit === null ? "" : ` of ${bytes(host.limit)}`} stored`,
     unused.length && `${bytes(total(unused))} unused`,
     host.directory ? `${bytes(host.free)} free` : "no answer",
     kept.size && `${count(kept.size, "file")} kept`,

@@ -55,7 +55,8 @@ function Editor({ name, settings, inherited }) {
     if (error && !form.element.current) setToast({ text: error.message, isError: true });
   }
 
-  const more = notes(status.models.find((each) => each.name === name), sort, flattened(inherited));
+  const model = status.models.find((each) => each.name === name);
+  const more = notes(model, sort, flattened(inherited));
   return html`<${FormDialog}
     title="Settings of ${name}"
     form=${form}
@@ -65,6 +66,6 @@ function Editor({ name, settings, inherited }) {
     buttons=${html`<${Button} class="primary" busy=${form.busy}>${found ? "Save" : "Preview change"}<//>`}
   >
     <${ModelSettings} form=${form} sort=${sort} more=${more} />
-    <${Preview} found=${found} sort=${sort}><${Changes} form=${form} /><//>
+    <${Preview} found=${found} sort=${sort} replicas=${model?.replicas}><${Changes} form=${form} /><//>
   <//>`;
 }

@@ -51,14 +51,14 @@ const termsOf = (key) =>
     key.expires && `${key.expired ? "expired" : "expires"} ${day(key.expires)} ${clock(key.expires)}`,
   );
 
-const useOf = ({ usage, created }) =>
+const useOf = ({ usage, created, read_only: isReadOnly }) =>
   usage.requests
     ? joined(
         count(usage.requests, "request"),
         `${number(usage.prompt_tokens)} tokens in, ${number(usage.completion_tokens)} out`,
         usage.last_used && `last used ${day(usage.last_used)} ${clock(usage.last_used)}`,
       )
-    : `Made ${day(created)}, and has called no model`;
+    : joined(`Made ${day(created)}`, !isReadOnly && "not used yet");
 
 /** Why the key can call nothing now, if so. */
 function obstacle(key) {

@@ -14,7 +14,12 @@ function listed(items) {
   return new Intl.ListFormat("en-GB").format([...items.slice(0, NAMES_SHOWN).map((each) => each.name), ...more]);
 }
 
-async function removalWarning({ name, base, files }) {
+/** Throws where the proxy would refuse, so that no question is asked in vain. */
+async function removalWarning({ name, base, files }, models) {
+  const variants = models.filter((each) => each.base === name);
+  if (variants.length) throw new ApiError(`It is the base of ${listed(variants)}. Remove its variants first.`, 409);
+  const users = models.filter((each) => each.settings.fallback === name);
+  if (users.length) throw new ApiError(`It is the fallback of ${listed(users)}. Change that in Settings first.`, 409);
   const { keys } = await admin("GET", ["keys"]);
   const modelsOf = (key) => Object.values(key.resolved_models).filter(Boolean);
   const limited = keys.filter((key) => modelsOf(key).includes(name));
@@ -33,7 +38,7 @@ async function loadOnce(name) {
 }
 
 export function ModelActions({ model }) {
-  const { open, close } = usePage();
+  const { status, open, close } = usePage();
   const { name, base, declared_in: declaredIn = [] } = model;
   const pull = usePull(name);
   const isFree = !declaredIn.length;
@@ -65,7 +70,7 @@ export function ModelActions({ model }) {
         done="Removed ${name}."
         failed="${name} was not removed."
         confirm="Remove ${name}?"
-        warning=${() => removalWarning(model)}
+        warning=${() => removalWarning(model, status.models)}
       >
         Remove
       <//>`}

@@ -8,7 +8,7 @@ const short = new Intl.NumberFormat("en", { notation: "compact", maximumFraction
 /** The least even, round number that is not under `value`, so that its half is whole too. */
 function roundedUp(value) {
   const unit = 10 ** Math.floor(Math.log10(Math.max(value, 1)));
-  return unit * [2, 4, 6, 8, 10].find((each) => each * unit >= value);
+  return unit * [1, 2, 3, 4, 6, 8, 10].find((each) => each * unit >= value && (each * unit) % 2 === 0);
 }
 
 /** A column has an `id`, a `title`, a `total`, and `parts`, each a `colour` and an `amount`. */

@@ -71,10 +71,10 @@ const RARE_SAMPLING = [
 const PLACEMENT = [
   { name: "prefer", label: "Prefer", kind: choice({ "fewest-gpus": "fewest GPUs", speed: "speed" }), standard: "fewest-gpus" },
   { name: "priority", label: "Priority", kind: number, standard: 0, hint: "A higher one takes memory from a lower" },
-  { name: "max_replicas", label: "Most replicas", kind: number, sorts: PLACED, placeholder: "as kept", hint: "Under a standing queue" },
+  { name: "max_replicas", label: "Max replicas", kind: number, sorts: PLACED, placeholder: "as kept", hint: "While requests queue" },
   { name: "idle_seconds", label: "Idle seconds", kind: number, sorts: PLACED, standard: 900, hint: "Until spare replicas unload" },
-  { name: "min_speed", label: "Least speed", kind: number, placeholder: "any", hint: "Tokens/s of answers" },
-  { name: "min_prompt_speed", label: "Least prompt speed", kind: number, placeholder: "any", hint: "Tokens/s of prompts" },
+  { name: "min_speed", label: "Min speed", kind: number, placeholder: "any", hint: "Tokens/s of answers" },
+  { name: "min_prompt_speed", label: "Min prompt speed", kind: number, placeholder: "any", hint: "Tokens/s of prompts" },
   { name: "attached", label: "Also on attached servers", kind: kinds.list, sorts: PLACED, width: "half", placeholder: "none", hint: "What those servers call this model" },
   { name: "gpu_only", label: "GPUs only", kind: check, width: "wide", hint: "Never wholly or partly on the CPU" },
 ];
@@ -82,7 +82,7 @@ const PLACEMENT = [
 const ENGINE = [
   { name: "engine", label: "Engine", kind: choice({ "": "any", ...named("xllamacpp", "llama-server", "llama-cpp-python") }) },
   { name: "kv_type", label: "Cache type", kind: choice(named(..."f16 bf16 f32 q8_0 q5_1 q5_0 q4_1 q4_0 iq4_nl".split(" "))), standard: "f16", hint: "q8_0 about halves it" },
-  { name: "pooling", label: "Pooling", kind: choice({ "": "as the model says", ...named("mean", "cls", "last", "rank") }), sorts: PLACED, width: "half", hint: "Makes it embed, or with rank, rerank" },
+  { name: "pooling", label: "Pooling", kind: choice({ "": "as the model says", ...named("mean", "cls", "last", "rank") }), sorts: PLACED, width: "half", hint: "For embeddings; `rank` for reranking" },
   { name: "flash_attention", label: "Flash attention", kind: check, standard: true, width: "wide", hint: "Where the GPU has a kernel for it" },
   {
     name: "draft", label: "Draft", kind: text, width: "half", placeholder: "none", suggestions: ["ngram", "mtp"],

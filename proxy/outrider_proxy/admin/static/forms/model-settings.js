@@ -9,6 +9,7 @@ import { inPageWords } from "./form.js";
 import { FIELDS, GROUPS, NAME, takes } from "./model-fields.js";
 
 const LONGEST_SHOWN = 60;
+const HOSTS_NAMED = 3;
 
 /** `more` has further properties of fields, by name. A new model has a field for its name. */
 export function ModelSettings({ form, sort, isNew, more }) {
@@ -61,22 +62,26 @@ export const Changes = ({ form }) =>
     )}
   </dl>`;
 
-function outcome({ plan, replaced, file_bytes: size }, sort, isNew) {
+function outcome({ plan, replaced, file_bytes: size }, sort, isNew, replicas) {
   if (sort === "variant") return "It runs on the engines of its base, and takes no memory of its own.";
   if (replaced) return `Saving replaces ${count(replaced, "running replica")}. Requests in flight finish.`;
   if (sort === "attached") return "The attached servers that have it serve it, and manage its memory.";
   if (!plan) return "No host is connected, so its source is checked when one joins.";
-  return isNew ? `Its files are ${bytes(size)}.` : "No replica has to be loaded again for this.";
+  if (isNew) return `Its files are ${bytes(size)}.`;
+  const hosts = [...new Set(replicas.filter((each) => !["stopping", "failed"].includes(each.state)).map((each) => each.host))];
+  if (!hosts.length) return "It is not loaded now. This is the plan for its next load.";
+  const where = hosts.length > HOSTS_NAMED ? count(hosts.length, "host") : hosts.join(", ");
+  return `It goes on running on ${where}, with no restart. The plan below is for its next load.`;
 }
 
-export function Preview({ found, sort, isNew, children }) {
+export function Preview({ found, sort, isNew, replicas = [], children }) {
   const element = useRef(null);
   useEffect(() => void (found && element.current.scrollIntoView({ block: "start" })), [found]);
   return html`<div ref=${element} class="preview" aria-live="polite">
     ${found &&
     html`<h3>${isNew ? "If you add it" : "If you save"}</h3>
       ${children}
-      <p>${outcome(found, sort, isNew)}</p>
+      <p>${outcome(found, sort, isNew, replicas)}</p>
       ${found.warnings.map((each) => html`<p class="toned warning"><${Prose} text=${inPageWords(each, FIELDS)} /></p>`)}
       ${found.plan && html`<${Plan} plan=${found.plan} />`}`}
   </div>`;
