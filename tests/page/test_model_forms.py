@@ -25,9 +25,10 @@ def source(shared_cluster):
 
 @pytest.fixture
 def cluster(shared_cluster, source):
-    yield shared_cluster
+    """Emptied before a test: afterwards, its tab would still be asking about the models."""
     for each in sorted(shared_cluster.status()["models"], key=lambda each: not each["base"]):
         shared_cluster.admin("DELETE", "models", each["name"])
+    return shared_cluster
 
 
 def open_settings(visit, cluster, name):
@@ -215,12 +216,14 @@ def test_a_variant_is_added_once_and_shows_what_it_inherits(slow_visit, cluster,
     expect(visit.page.locator("img[onerror]")).to_have_count(0)
 
 
-def test_a_model_is_loaded_until_idle_with_its_settings_left_alone(visit, cluster, source):
+def test_a_model_is_loaded_until_idle_with_its_settings_left_alone(slow_visit, cluster, source):
+    visit = slow_visit
     cluster.add_model("m", source)
     visit.sign_in(cluster)
     visit.press("m")
-    visit.press("Load until idle")
+    visit.press_twice("Load until idle")
     expect(visit.toast).to_contain_text("Loaded m.")
+    assert visit.posted == ["models/m/start"]
     assert (len(cluster.ready("m")), cluster.model("m")["settings"]["replicas"]) == (1, 0)
 
 
