@@ -28,7 +28,7 @@ _PROSE = (
 
 TASKS: dict[str, Sequence[str]] = {
     "edits": (
-        f"```python\n{_CODE}```\nRepeat this code exactly, but change 100 to 1000. Give only code.",
+        f"```python\n{_CODE}```\nChange the encoding from utf-8 to ascii. Give the whole code.",
         f"{_PROSE}\n\nRepeat the text above word for word, but change Monday to Friday.",
     ),
     "questions": (
