@@ -59,7 +59,8 @@ def on_real_engines(report: Report) -> None:
         for index in range(REPLICAS):
             cluster.start_agent(f"host{index}", "--threads", 1, "--probe-seconds", 3600)
         replicas = cluster.load_model(MODEL, smol_gguf(), REPLICAS, slots=SLOTS, context=1024)
-        twins = [rig.twin(each["pid"]) for each in replicas]
+        # An agent turns the engine's own cache off. The peer's have it, at its default size.
+        twins = [rig.twin(each["pid"], cache_ram_mib=8192) for each in replicas]
         targets = [as_target(cluster), rig.smg("SMG", twins)]
         for seed, (case, words) in enumerate((("no", 0), ("a shared", SYSTEM_WORDS))):
             script = Script(5, (10, 50), (10, 30), 1, words)

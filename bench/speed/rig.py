@@ -107,12 +107,12 @@ class Rig(contextlib.ExitStack):
             daemon.until(lambda port=port: answers(Target("", f"http://127.0.0.1:{port}")))
         return [f"127.0.0.1:{port}" for port in ports]
 
-    def twin(self, pid: int) -> str:
+    def twin(self, pid: int, **settings: object) -> str:
         """A real engine with the command and environment of an agent's, but on a TCP port."""
         engine, port = psutil.Process(pid), _free_port()
         *command, given = engine.cmdline()
         job = json.loads(given) | {"socket": "127.0.0.1"}
-        job["settings"]["port"] = port
+        job["settings"] |= {"port": port, **settings}
         daemon = self.start("engine", [*command, json.dumps(job)], engine.environ())
         daemon.until(lambda: answers(Target("", f"http://127.0.0.1:{port}")))
         return f"127.0.0.1:{port}"
