@@ -4,8 +4,9 @@ from typing import Literal
 
 DraftKind = Literal["", "ngram", "mtp", "model"]
 
-# The most tokens that are guessed for one step of one request.
-DRAFT_TOKENS: dict[str, int] = {"ngram": 16, "mtp": 3, "model": 8}
+# The most tokens that are guessed for one step of one request. With the token that is already
+# known they fill a batch of 4, 8 or 16, since CPU kernels multiply four tokens at a time.
+DRAFT_TOKENS: dict[str, int] = {"ngram": 15, "mtp": 3, "model": 7}
 
 _WORDS: dict[str, DraftKind] = {"": "", "none": "", "ngram": "ngram", "mtp": "mtp"}
 
