@@ -104,7 +104,7 @@ function Report({ reply, view }) {
   return html`<${UsageChart} columns=${columns} unit=${view.unit} chosen=${chosen} choose=${choose} />
     <h3>
       ${column?.title ?? "The whole period"}
-      ${column ? html`<button onClick=${() => choose(null)}>Whole period</button>` : html`<small>Days are of UTC. Choose one for its figures</small>`}
+      ${column ? html`<button onClick=${() => choose(null)}>Whole period</button>` : html`<small>Days are in UTC. Choose one for its figures</small>`}
     </h3>
     <div class="scrolls" tabindex="0" role="group" aria-label="Totals">
       <table class="usage-totals">

@@ -77,7 +77,7 @@ export const READ_ONLY = { name: "read_only", label: "Only /metrics", kind: kind
 
 export const TERMS = [
   { name: "models", option: "--model", label: "Models", kind: models, width: "wide" },
-  { name: "tokens_per_day", label: "Tokens a day", kind: kinds.limit, placeholder: "no limit", hint: "In and out, as 200k. Days are of UTC" },
+  { name: "tokens_per_day", label: "Tokens a day", kind: kinds.limit, placeholder: "no limit", hint: "In and out, as 200k. Days are in UTC" },
   { name: "requests_per_minute", label: "Requests a minute", kind: kinds.limit, placeholder: "no limit", hint: "In any 60 seconds" },
   { name: "max_concurrent", label: "Requests at once", kind: kinds.limit, placeholder: "no limit", hint: "On each proxy" },
   { name: "priority", label: "Priority", kind: kinds.number, standard: 0, hint: "-10 to 10. Each step is 10 s ahead in a queue" },
