@@ -78,16 +78,21 @@ def test_a_failed_download_says_why_and_an_update_takes_new_files(visit, cluster
     before = cluster.model("moving")["files"]
     visit.sign_in(cluster)
     visit.press("moving")
+    # A download that fails before its first line of progress is answered with a status.
+    visit.expect_errors("status of 502")
     hub.fail(404)
     visit.press("Download")
     expect(visit.dialog.get_by_role("alert")).to_contain_text("moving was not downloaded.")
     hub.publish("ann/moving", {"m.gguf": weights + b"2" * 32})
-    visit.press("Update")
+    visit.press_twice("Update")
+    expect(visit.question).to_contain_text("Update moving?")
+    assert visit.posted == ["models/moving/pull"]
     visit.confirm()
     until(lambda: cluster.model("moving")["files"] != before)
 
 
-def test_an_attached_servers_model_is_added_and_ollamas_are_imported(visit, cluster):
+def test_an_attached_servers_model_is_added_and_ollamas_are_imported(slow_visit, cluster):
+    visit = slow_visit
     visit.page.set_viewport_size({"width": 320, "height": 640})
     visit.sign_in(cluster)
     visit.press("Add model")
@@ -95,6 +100,7 @@ def test_an_attached_servers_model_is_added_and_ollamas_are_imported(visit, clus
     visit.press_twice("Import 1 from Ollama")
     expect(visit.dialog).to_contain_text("Imported as tiny:1b.")
     assert cluster.model("tiny:1b")["settings"]["system"] == "Recite."
+    assert visit.posted == ["import"]
     assert_fits(visit)
 
     visit.press(f"Add attached:{MARKUP}")

@@ -92,6 +92,8 @@ def test_a_mistake_is_said_beside_its_field_and_by_the_command(visit, cluster, s
     assert_clear_failure(cluster.run(*add, "--on", "atic"), "Did you mean attic?")
     assert_clear_failure(cluster.run(*add, "--slots", 300), "--slots takes a whole number")
     assert cluster.status()["models"] == []
+    cluster.add_model("m", source)
+    assert_clear_failure(cluster.run("model", "set", "m", "--on", "atic"), "Did you mean attic?")
 
 
 def test_the_name_that_is_suggested_is_the_repositorys_or_the_files(visit, cluster):
@@ -232,10 +234,15 @@ def test_removing_a_model_asks_and_names_the_keys_limited_to_it(slow_visit, clus
     # The drawer may ask about the model while the reply to its removal is on its way.
     visit.expect_errors("status of 404")
     cluster.add_model("a", source, aliases=["first"])
-    cluster.add_model("b", source)
+    cluster.add_model("b", source, fallback="a")
     for name, models in {"ann": ["first"], "bob": ["a", "b"], "eve": None}.items():
         cluster.admin("POST", "keys", body={"name": name, "models": models})
     visit.sign_in(cluster)
+    visit.press("a")
+    visit.press("Remove")
+    expect(visit.toast).to_contain_text("a was not removed. It is the fallback of b.")
+    cluster.admin("PATCH", "models", "b", body={"fallback": None})
+    visit.page.reload()
     visit.press("a")
     visit.press_twice("Remove", gap_ms=400)
     expect(visit.question).to_contain_text("The key ann may use only this model")
