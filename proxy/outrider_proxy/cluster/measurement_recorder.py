@@ -8,6 +8,7 @@ from outrider_proxy.cluster.quarantine_manager import QuarantineManager
 from outrider_proxy.cluster.replica_verdicts import workload_of
 from outrider_proxy.estimate import from_reports, network
 from outrider_proxy.estimate.workload import Workload
+from outrider_proxy.figures import figure
 from outrider_proxy.fleet.hosts import Host
 from outrider_proxy.fleet.measurements import (
     Baseline,
@@ -73,7 +74,8 @@ class MeasurementRecorder:
     def ready(self, host: Host, replica: Replica) -> None:
         state, status = self._state, replica.status
         speed = status.tokens_per_second
-        message = f"{replica.describe()} is ready" + (f", at {speed:.3g} tokens/s" if speed else "")
+        how_fast = f", at {figure(speed)} tokens/s" if speed else ""
+        message = f"{replica.describe()} is ready{how_fast}"
         self._events.about(replica, "replica_ready", message, measured_mib=status.measured_mib)
         self._quarantines.loaded(replica)
         if (workload := workload_of(state, replica)) is None:
@@ -220,8 +222,8 @@ class MeasurementRecorder:
         upgrades = diagnosis.upgrades(host, replica, usual)
         if upgrades and speed < _COSTLY_UPGRADE * usual.speed:
             message = (
-                f"{replica.describe()} has gone from {usual.speed:.3g} to {speed:.3g} tokens/s "
-                f"since {' and '.join(upgrades)}"
+                f"{replica.describe()} has gone from {figure(usual.speed)} to {figure(speed)} "
+                f"tokens/s since {' and '.join(upgrades)}"
             )
             self._events.about(replica, "replica_slower", message, trouble=not host.reading.shared)
 

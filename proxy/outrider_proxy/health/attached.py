@@ -1,5 +1,6 @@
 """Whether a replica on an attached server is as fast as it should be, and what its fault costs."""
 
+from outrider_proxy.figures import figure
 from outrider_proxy.fleet.hosts import Host
 from outrider_proxy.fleet.measurements import Baseline, Quarantine
 from outrider_proxy.fleet.policy import Policy
@@ -24,13 +25,13 @@ def judge(
     causes += filter(None, [admission(replica)])
     why = "; ".join(causes) or "the server does not say why"
     if baseline and speed < limit_for(replica, policy.degraded_below) * baseline.speed:
-        usual = f"against its usual {baseline.speed:.3g}"
-        verdict = f"it makes {probe.speed:.3g} tokens/s {usual}, and {why}"
+        usual = f"against its usual {figure(baseline.speed)}"
+        verdict = f"it makes {figure(probe.speed)} tokens/s {usual}, and {why}"
         return Slowdown(
             speed, baseline.speed, speed / baseline.speed, "baseline", "combination", verdict
         )
     if is_off_its_gpu(host, replica) and not (baseline and baseline.accepted):
-        verdict = f"it makes {probe.speed:.3g} tokens/s, and {why}, although its host has a GPU"
+        verdict = f"it makes {figure(probe.speed)} tokens/s, and {why}, although its host has a GPU"
         return Slowdown(speed, speed, 1, "cpu", "combination", verdict)
     return None
 

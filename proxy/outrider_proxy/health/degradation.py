@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 
 from outrider_proxy.estimate import from_reports, gpu_ratings
 from outrider_proxy.estimate.workload import MIB, Workload
+from outrider_proxy.figures import figure
 from outrider_proxy.fleet.hosts import Host
 from outrider_proxy.fleet.measurements import (
     CPU,
@@ -127,8 +128,8 @@ def judge(
     for reference in _references(workload, host, replica, baseline, measurements, policy):
         if speed < limit_for(replica, reference.limit) * reference.speed * cpu_share:
             scope, causes = diagnose(host, replica, baseline, hosts or {})
-            against = reference.phrase.format(f"{reference.speed:.3g}")
-            verdict = f"it makes {probe.speed:.3g} tokens/s {against}, and {causes}"
+            against = reference.phrase.format(figure(reference.speed))
+            verdict = f"it makes {figure(probe.speed)} tokens/s {against}, and {causes}"
             share = speed / max(reference.speed, reference.potential)
             return Slowdown(speed, reference.speed, share, reference.name, scope, verdict)
     return None
@@ -144,8 +145,8 @@ def starved(host: Host, replica: Replica, baseline: Baseline | None, policy: Pol
     probe, cause = replica.status.probe, starvation(host, replica)
     if not (probe and baseline and cause and probe.speed < policy.degraded_below * baseline.speed):
         return ""
-    usual = f"against its usual {baseline.speed:.3g}"
-    return f"it makes {probe.speed:.3g} tokens/s {usual}, and {cause}"
+    usual = f"against its usual {figure(baseline.speed)}"
+    return f"it makes {figure(probe.speed)} tokens/s {usual}, and {cause}"
 
 
 def raised_baseline(
@@ -207,13 +208,13 @@ def _references(
         on_cpu = cpu.bandwidth_gbps / gigabytes
         card = from_reports.achieved(workload, replica.status, 0)
         if from_reports.is_slower(workload, card, cpu):
-            both = f"where its class should make {rated:.3g} and the host's CPU {{}}"
+            both = f"where its class should make {figure(rated)} and the host's CPU {{}}"
             yield _Reference("cpu", on_cpu, _CLEAR_OF_CPU if replica.degraded else 1, both, rated)
 
     phrase = "where its class should make {}"
     on_cpu = (cpu or gpu_ratings.rate_cpu(host.reading.cpu_threads)).bandwidth_gbps / gigabytes
     if (speed or 0) < on_cpu:
-        phrase += f" and the host's CPU about {on_cpu:.3g}"
+        phrase += f" and the host's CPU about {figure(on_cpu)}"
     is_vague = any(each.integrated or each.virtual_slice for each in devices)
     is_rough = workload.has_experts or is_vague or any(map(gpu_ratings.is_guess, ratings))
     leniency = _ROUGH_LENIENCY if is_rough else _CLASS_LENIENCY

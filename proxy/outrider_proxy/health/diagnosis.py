@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
+from outrider_proxy.figures import figure
 from outrider_proxy.fleet.hosts import Device, Host
 from outrider_proxy.fleet.measurements import Baseline
 from outrider_proxy.fleet.replicas import Layout, Probe, Replica
@@ -110,7 +111,7 @@ def _part_symptoms(main: Host, host: Host, layout: Layout) -> Iterator[str]:
     if not layout.shares and is_cpu_busy(host.reading.cpu_percent):
         yield f"the CPU of {host.name}, which holds a part, is busy"
     if path := main.measured_path_to(host):
-        yield f"a round trip to its part on {host.name} takes {path.round_trip_ms:.3g} ms"
+        yield f"a round trip to its part on {host.name} takes {figure(path.round_trip_ms)} ms"
 
 
 def _cpu_symptom(host: Host, replica: Replica, probe: Probe) -> str:

@@ -10,6 +10,7 @@ from msgspec import Struct
 from outrider_proxy.estimate import from_reports, gpu_ratings
 from outrider_proxy.estimate.overhead import Overheads
 from outrider_proxy.estimate.workload import Workload
+from outrider_proxy.figures import figure
 from outrider_proxy.fleet.file_holders import file_ids, lenders
 from outrider_proxy.fleet.hosts import Device, EngineBuild, Host
 from outrider_proxy.fleet.measurements import CPU, Quarantine, device_kind, throughput_key
@@ -241,8 +242,8 @@ class CandidateFinder:
         is_faulty = measured.bandwidth_gbps < _FAR_BELOW_CLASS * rated.bandwidth_gbps
         if is_faulty or (cpu is not guess and from_reports.is_slower(self.workload, measured, cpu)):
             return (
-                f"it was measured at {measured.bandwidth_gbps:.3g} GB/s, slower than the CPU's "
-                f"{cpu.bandwidth_gbps:.3g}; its class should reach {rated.bandwidth_gbps:.0f}"
+                f"it was measured at {figure(measured.bandwidth_gbps)} GB/s, slower than the CPU's "
+                f"{figure(cpu.bandwidth_gbps)}; its class should reach {rated.bandwidth_gbps:.0f}"
             )
         return None
 

@@ -3,6 +3,7 @@
 from msgspec import structs
 
 from outrider_proxy.estimate.workload import Workload
+from outrider_proxy.figures import figure
 from outrider_proxy.fleet.hosts import Host, Pool
 from outrider_proxy.fleet.snapshot import Fleet
 from outrider_proxy.placement.layouts import Option
@@ -37,7 +38,7 @@ def hint(workload: Workload, fleet: Fleet, now: float, chosen: Option | None) ->
     if not needs:
         return None
     where = f"across {' and '.join(names)}" if len(names) > 1 else f"on both builds of {span.host}"
-    speed = f"{span.tokens_per_second:.3g} tokens/s"
+    speed = f"{figure(span.tokens_per_second)} tokens/s"
     return f"It would run {where} at about {speed}, with {', and '.join(needs)}."
 
 

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from outrider_proxy.estimate import gpu_ratings
 from outrider_proxy.estimate.workload import Workload
+from outrider_proxy.figures import figure
 from outrider_proxy.fleet.hosts import Host
 from outrider_proxy.fleet.snapshot import Fleet
 from outrider_proxy.placement import last_resorts, place, split
@@ -101,12 +102,14 @@ def _why_span(workload: Workload, fleet: Fleet, option: Option) -> list[str]:
         path = main.path_to(host)
         how = ", through the proxy" if path.relayed else ""
         how = how if main.measured_path_to(host) else ", not measured"
-        paths.append(f"{path.round_trip_ms:.3g} ms and {path.mbps:,.0f} Mbit/s to {host.name}{how}")
+        paths.append(
+            f"{figure(path.round_trip_ms)} ms and {path.mbps:,.0f} Mbit/s to {host.name}{how}"
+        )
     settings = workload.model.settings
     fast = " at the speed asked for" if settings.min_speed or settings.min_prompt_speed else ""
     return [
         f"it spans hosts, as no one host holds it{' on GPUs' * bool(option.gpus)}{fast}",
-        f"the network takes {1000 * option.network_seconds:.3g} ms of each token's "
+        f"the network takes {figure(1000 * option.network_seconds)} ms of each token's "
         f"{1000 / option.tokens_per_second:,.0f} ({' and '.join(paths)})",
     ]
 
@@ -162,8 +165,8 @@ def _why_worse(workload: Workload, candidate: Candidate, option: Option, chosen:
         return f"would share a device with {option.siblings_on_devices} of its replicas"
     speed, best = option.tokens_per_second, chosen.tokens_per_second
     if speed_class(speed) < speed_class(best):
-        return f"{_speed(option)}; {chosen.host} gives {best:.3g}"
-    same = f"{_speed(option)} against {best:.3g} on {chosen.host}"
+        return f"{_speed(option)}; {chosen.host} gives {figure(best)}"
+    same = f"{_speed(option)} against {figure(best)} on {chosen.host}"
     if option.gpus > chosen.gpus:
         return f"{same}, but needs {option.gpus} GPUs for it"
     if option.tight and not chosen.tight:
@@ -250,7 +253,7 @@ def _why_no_more(candidate: Candidate, group: list[UsableGpu]) -> str:
 
 def _speed(option: Option) -> str:
     how = "measured" if option.measured else "expected"
-    return f"{option.tokens_per_second:.3g} tokens/s {how}"
+    return f"{figure(option.tokens_per_second)} tokens/s {how}"
 
 
 def _count(gpus: int) -> str:

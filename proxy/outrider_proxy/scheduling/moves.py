@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, structs
 
+from outrider_proxy.figures import figure
 from outrider_proxy.fleet.hosts import HostReading
 from outrider_proxy.fleet.measurements import Quarantine, speed_key
 from outrider_proxy.fleet.models import Model
@@ -170,7 +171,7 @@ def compare(model: Model, current: Replica, replacement: Replica, fleet: Fleet) 
     new, old = _probed_speed(replacement), _probed_speed(current)
     if not current.degraded:
         old = _usual_speed(model, current, fleet) or old
-    speeds = f"{new:.3g} tokens/s against {old:.3g}"
+    speeds = f"{figure(new)} tokens/s against {figure(old)}"
     gain = new / old if old else math.inf
     if current.degraded:
         return Outcome(gain >= _MEASURED_GAIN, speeds)
