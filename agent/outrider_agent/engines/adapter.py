@@ -8,6 +8,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from msgspec import Struct
+
 from outrider_protos.v1 import relay_pb2 as pb
 
 Body = bytes | bytearray
@@ -29,8 +31,7 @@ class Capabilities:
     lacks_flags: tuple[str, ...] = ()
 
 
-@dataclass(slots=True)
-class Step:
+class Step(Struct):
     """A sign of progress in a streamed answer. It may have nothing to send."""
 
     chunks: list[pb.Chunk]

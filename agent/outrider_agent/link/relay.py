@@ -35,13 +35,13 @@ class Relay:
 
     def __init__(self, replicas: Supervisor) -> None:
         self._replicas = replicas
-        self._outbox = Outbox[pb.Frame]()
+        self._outbox = Outbox[pb.Frame | tuple[int, pb.Chunk]]()
         self._calls: dict[int, _Call] = {}
 
     async def run(self, stream: "grpc.aio.StreamStreamCall[pb.Frames, pb.Commands]") -> None:
         async def write() -> None:
             async for batch in self._outbox.batches(self._calls):
-                await stream.write(pb.Frames(frames=batch))
+                await stream.write(_as_message(batch))
 
         async def read() -> None:
             async for batch in stream:
@@ -118,4 +118,16 @@ class Relay:
     async def _send(self, number: int, chunk: pb.Chunk) -> None:
         if self._outbox.is_full:
             await self._outbox.room()
-        self._outbox.put(pb.Frame(call=number, chunk=chunk), 2 * len(chunk.data))
+        self._outbox.put((number, chunk), 2 * len(chunk.data))
+
+
+def _as_message(batch: list[pb.Frame | tuple[int, pb.Chunk]]) -> pb.Frames:
+    """A call's chunk gets its frame in place, since protobuf copies whatever it is given."""
+    message = pb.Frames()
+    frames = message.frames
+    for item in batch:
+        if isinstance(item, tuple):
+            frames.add(call=item[0], chunk=item[1])
+        else:
+            frames.append(item)
+    return message

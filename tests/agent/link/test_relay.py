@@ -3,7 +3,7 @@
 import asyncio
 from types import SimpleNamespace as Stub
 
-from outrider_agent.link.relay import Relay
+from outrider_agent.link.relay import Relay, _as_message
 from outrider_protos.link import PIECE_BYTES
 from outrider_protos.v1 import relay_pb2 as pb
 
@@ -44,7 +44,7 @@ async def test_a_large_reply_goes_in_pieces_and_a_token_overtakes_it():
         assert is_admitted(relay, number, 1)
         relay._obey(pb.Command(call=number, body=body))
     async for batch in relay._outbox.batches():
-        frames += batch
+        frames += _as_message(batch).frames
         if sum(each.HasField("end") for each in frames) == 2:
             break
         await asyncio.sleep(0)

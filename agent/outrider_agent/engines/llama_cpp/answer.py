@@ -141,8 +141,10 @@ class Answer:
             return
         whole = "".join(self._run)
         form = _REASONING if self._run_is_reasoning else _CONTENT if self._is_chat else _TEXT
-        pieces = [whole] if self._is_merged else self._run
-        data = b"".join([form % (self._start, _encode(piece)) for piece in pieces])
+        if self._is_merged or len(self._run) == 1:
+            data = form % (self._start, _encode(whole))
+        else:
+            data = b"".join([form % (self._start, _encode(piece)) for piece in self._run])
         text, reasoning = ("", whole) if self._run_is_reasoning else (whole, "")
         self._add_chunk(data, text, reasoning, self._run_tokens)
         self._run.clear()

@@ -20,20 +20,20 @@ class ToolCall(Struct):
     function: Function | None = None
 
 
-class Delta(Struct, omit_defaults=True):
+class Delta(Struct, omit_defaults=True, gc=False):
     content: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
 
 
-class Choice(Struct):
+class Choice(Struct, gc=False):
     delta: Delta | None = None
     text: str | None = None
     logprobs: dict[str, object] | None = None
     finish_reason: str | None = None
 
 
-class Timings(Struct):
+class Timings(Struct, gc=False):
     cache_n: _Count = 0
     prompt_n: _Count = 0
     prompt_ms: float = 0
@@ -59,7 +59,7 @@ class Details(Struct):
     stopping_word: str = ""
 
 
-class Event(Struct):
+class Event(Struct, gc=False):
     choices: list[Choice] = []
     timings: Timings | None = None
     error: Fault | None = None
@@ -93,7 +93,19 @@ class EventSplitter:
         self._line = bytearray()
         self._data = bytearray()
 
-    def feed(self, received: bytes) -> list[bytearray]:
+    def feed(self, received: bytes) -> list[bytes]:
+        events, start = [], 0
+        if not (self._line or self._data):
+            # Nearly every read is whole events of one line each.
+            while received.startswith(b"data: ", start):
+                end = received.find(b"\n", start)
+                if not received.startswith(b"\n\n", end):
+                    break
+                events.append(received[start + 6 : end].strip())
+                start = end + 2
+        return events + self._by_lines(received[start:]) if start < len(received) else events
+
+    def _by_lines(self, received: bytes) -> list[bytes]:
         *lines, rest = received.split(b"\n")
         if lines and self._line:
             lines[0] = bytes(self._line) + lines[0]
@@ -102,7 +114,7 @@ class EventSplitter:
         for line in lines:
             if line in (b"", b"\r"):
                 if self._data:
-                    events.append(self._data.strip())
+                    events.append(bytes(self._data).strip())
                     self._data = bytearray()
             elif line.startswith(b"data:"):
                 self._data += line[5:].removesuffix(b"\r") + b"\n"

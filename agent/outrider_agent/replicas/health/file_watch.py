@@ -6,12 +6,13 @@ kills it. A file that is renamed over the old one does neither: the engine keeps
 
 import asyncio
 import contextlib
+import os
 import re
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 import structlog
+from msgspec import Struct
 
 from outrider_agent.models.storage.checksum import hash_file
 from outrider_agent.models.storage.components import LocalModel
@@ -27,7 +28,7 @@ _REMEDY = "Restore the file, or run `outrider model update NAME` to accept the n
 log = structlog.get_logger()
 
 
-class _Version(NamedTuple):
+class _Version(Struct, frozen=True):
     inode: int
     size: int
     modified_ns: int
@@ -45,6 +46,8 @@ class FileWatch:
         self._loaded = {path: _version(path) for path in paths}
         self._names = {path: str(path.resolve() if path.is_symlink() else path) for path in paths}
         self._is_local = not any(map(_is_on_network, paths))
+        # As text, which is quicker to look up than a `Path`.
+        self._watched = [(str(path), self._loaded[path]) for path in paths if self._is_local]
         self._failure = ""
         self._has_failed = asyncio.Event()
 
@@ -53,8 +56,10 @@ class FileWatch:
 
         The kernel sets a file's time before it changes its bytes, so no wrong token precedes this.
         """
-        if self._is_local:
-            self._judge(self._look())
+        for name, loaded in self._watched:
+            if _version(name) != loaded:
+                self._judge(self._look())
+                break
         return self._failure
 
     async def failure(self) -> ReplicaError | None:
@@ -107,9 +112,9 @@ class FileWatch:
             log.warning("a loaded model's file was replaced", file=self._names[path])
 
 
-def _version(path: Path) -> _Version | None:
+def _version(path: Path | str) -> _Version | None:
     try:
-        status = path.stat()
+        status = os.stat(path)  # noqa: PTH116
     except OSError:
         return None
     return _Version(status.st_ino, status.st_size, status.st_mtime_ns)

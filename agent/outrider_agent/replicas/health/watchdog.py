@@ -9,6 +9,7 @@ engine, against all the work that it has in hand. A silence has three stages:
 """
 
 from dataclasses import dataclass
+from operator import attrgetter
 
 from outrider_agent.replicas.health.probe import Timing
 
@@ -28,6 +29,8 @@ _CONVICTION = 3
 _LONGEST_EXCUSE_SECONDS = 600
 # A compiler that reuses its memory shows no sign of life for some seconds.
 _COMPILER_GAP_SECONDS = 5
+
+_generated = attrgetter("generated")
 
 
 @dataclass(eq=False)
@@ -52,7 +55,7 @@ class Watchdog:
         self._batch = batch
         self._frozen_seconds = frozen_seconds
         self._work: set[Work] = set()
-        # Those of them that had no token when last looked at.
+        # Those of them that may have no token yet.
         self._reading: set[Work] = set()
         # Cancelled, which the engine notices only between batches.
         self._cancelled: list[Work] = []
@@ -89,8 +92,10 @@ class Watchdog:
     def generating(self) -> int:
         """How many requests share the engine's steps; 0 while it reads a prompt."""
         if self._reading:
-            self._reading = {each for each in self._reading if not each.generated}
-        return 0 if self._cancelled or self._reading else len(self._work)
+            if not all(map(_generated, self._reading)):
+                return 0
+            self._reading.clear()
+        return 0 if self._cancelled else len(self._work)
 
     def begin(self, work: Work, now: float) -> None:
         if not self._work and not self.is_suspect:

@@ -104,6 +104,14 @@ def test_well_formed_events_come_out_whole_wherever_the_reads_end(words, newline
     assert [json.loads(each) for each in found] == words
 
 
+@quick
+@given(st.lists(st.sampled_from([b"data: ", b"\n\ndata: ", b"\n", b"\r", b" ", b"x"]), max_size=8))
+def test_whole_events_in_one_read_are_cut_as_they_are_byte_by_byte(parts):
+    data, slowly = b"data: %b\n\n" % b"".join(parts), EventSplitter()
+    expected = [event for byte in data for event in slowly.feed(bytes([byte]))]
+    assert EventSplitter().feed(data) == expected
+
+
 bits = [CALL, CALL_END, "<tool", "\n", "Hi", "{", '{"name": "t"}', '{"name": []}', "[]"]
 
 
