@@ -4,7 +4,7 @@ The agent has no tokenizer, so it compares the requests' JSON. The engine then c
 wrong guess here costs time, and never changes an answer.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 # Fewer tokens than this are read again as fast as they are saved or restored.
 LEAST_TOKENS = 32
@@ -22,18 +22,25 @@ class CachedPrompt:
     tokens: int
     # The proxy's secret name for it, by which another host may ask for it.
     id: bytes = b""
+    # The least that a text must share with it. Each request is compared with every idle slot.
+    _least: bytes = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        tokens = min(LEAST_TOKENS, self.tokens // 2)
+        size = len(self.text) * tokens // max(self.prompt_tokens, 1)
+        object.__setattr__(self, "_least", self.text[:size])
 
     def is_continued_by(self, text: bytes) -> bool:
         return text.startswith(self.text)
 
     def shared_tokens(self, text: bytes) -> float:
         """An estimate of how many of its tokens a request with this text would reuse, if enough."""
-        least_tokens, view = min(LEAST_TOKENS, self.tokens // 2), memoryview(self.text)
-        shared, differs = len(view) * least_tokens // max(self.prompt_tokens, 1), len(view)
-        if not text.startswith(view[:shared]):
+        if not text.startswith(self._least):
             return 0
         if self.is_continued_by(text):
             return self.tokens
+        view = memoryview(self.text)
+        shared, differs = len(self._least), len(view)
         while differs - shared > 1:
             middle = (shared + differs) // 2
             if text.startswith(view[shared:middle], shared):
