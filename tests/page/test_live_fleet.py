@@ -57,6 +57,11 @@ def test_a_model_is_added_after_a_preview_then_unloaded_and_removed(visit, clust
     expect(visit.host("attic")).to_contain_text("% of baseline")
     expect(visit.headline).to_have_text("All is well")
 
+    visit.press("team/first")
+    expect(visit.dialog.locator(".reasons")).to_contain_text("It is pinned to attic.")
+    expect(visit.dialog.locator(".reasons")).not_to_contain_text("best place")
+    page.keyboard.press("Escape")
+
     visit.press("Unload team/first")
     expect(visit.model("team/first")).to_contain_text("Not loaded")
     visit.press("Load team/first")
@@ -66,6 +71,7 @@ def test_a_model_is_added_after_a_preview_then_unloaded_and_removed(visit, clust
     assert cluster.model("team/first")
     visit.confirm()
     expect(page.get_by_role("list", name="First steps")).to_be_visible()
+    expect(page.locator("main:focus, main :focus")).to_have_count(1)
 
 
 def test_a_freeze_and_the_move_appear_without_a_reload_and_the_chat_goes_on(visit, cluster, fleet):
@@ -101,6 +107,27 @@ def test_a_freeze_and_the_move_appear_without_a_reload_and_the_chat_goes_on(visi
     expect(visit.dialog.locator("details[open] pre")).to_contain_text("model buffer size")
 
 
+def test_after_a_quarantine_is_lifted_the_drawer_tells_why_the_model_stays(
+    slow_visit, cluster, fleet
+):
+    visit, (place, other) = slow_visit, load(cluster, fleet, "settler")
+    visit.page.set_viewport_size({"width": 320, "height": 640})
+    page = visit.sign_in(cluster)
+    fleet.overheat(place, tokens_per_second=50)
+    until(lambda: [each["host"] for each in cluster.replicas("settler")] == [other])
+    fleet.mend(place)
+    visit.press_twice("Lift quarantine")
+    expect(visit.headline).to_have_text("All is well")
+    assert len(visit.posted) == 1
+
+    visit.press("settler")
+    stays, placed = (visit.dialog.locator(".reasons dd").nth(each) for each in (0, 1))
+    expect(stays).to_contain_text(re.compile(rf"{place.host} .* and a move needs 1\.3"))
+    expect(placed).to_contain_text(f"the degraded replica on {place.host}; it took")
+    expect(visit.dialog.locator(".rejected dt")).to_have_text([place.host])
+    assert visit.too_wide() == []
+
+
 def test_a_slow_card_is_explained_tested_again_and_accepted(visit, cluster, fleet):
     place, other = load(cluster, fleet, "warm")
     page = visit.sign_in(cluster)
@@ -117,8 +144,9 @@ def test_a_slow_card_is_explained_tested_again_and_accepted(visit, cluster, flee
         assert sentence in printed
         expect(page.locator("#verdict")).to_contain_text(sentence.replace("`", ""))
 
+    again = cluster.status()["quarantines"][0]["count"] + 1
     visit.press("Lift quarantine")
-    until(lambda: [each for each in cluster.status()["quarantines"] if each["count"] == 2])
+    until(lambda: [each for each in cluster.status()["quarantines"] if each["count"] == again])
     expect(page).to_have_title(re.compile("problem"))
     page.get_by_role("button", name="Accept this speed").first.click()
     expect(visit.headline).to_have_text("All is well")
