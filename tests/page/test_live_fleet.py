@@ -123,7 +123,9 @@ def test_after_a_quarantine_is_lifted_the_drawer_tells_why_the_model_stays(
     visit.press("settler")
     stays, placed = (visit.dialog.locator(".reasons dd").nth(each) for each in (0, 1))
     expect(stays).to_contain_text(re.compile(rf"{place.host} .* and a move needs 1\.3"))
-    expect(placed).to_contain_text(f"the degraded replica on {place.host}; it took")
+    expect(placed).to_contain_text(
+        f"It was started to replace the degraded replica on {place.host}"
+    )
     expect(visit.dialog.locator(".rejected dt")).to_have_text([place.host])
     assert visit.too_wide() == []
 

@@ -22,9 +22,13 @@ _PAST = {
     "spans": "spanned",
     "takes": "took",
 }
+# The scheduler's purposes, with which a reason begins.
+_PURPOSES = {"moving": "move", "replacing": "replace", "testing": "test"}
 # Commands are left as they are, and so is a name that follows a preposition.
 _VERBS = re.compile(rf"`[^`]*`|\b(?:on|of|to|from) \S+|(?<!\S)(?:{'|'.join(_PAST)})(?= )")
 
 
 def in_past_tense(reason: str) -> str:
-    return _VERBS.sub(lambda found: _PAST.get(found[0], found[0]), reason)
+    past = _VERBS.sub(lambda found: _PAST.get(found[0], found[0]), reason)
+    first, _, rest = past.partition(" ")
+    return f"it was started to {_PURPOSES[first]} {rest}" if first in _PURPOSES else past

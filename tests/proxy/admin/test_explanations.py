@@ -105,5 +105,5 @@ def test_cards_with_one_address_get_the_names_of_their_own_hosts():
 
 def test_a_reason_goes_into_the_past_tense_but_for_names_and_commands():
     reason = "moving from runs for speed; takes 1 MiB; it spans hosts; see `x is y`"
-    past = "moving from runs for speed; took 1 MiB; it spanned hosts; see `x is y`"
+    past = "it was started to move from runs for speed; took 1 MiB; it spanned hosts; see `x is y`"
     assert in_past_tense(reason) == past

@@ -90,7 +90,7 @@ function Replica({ replica, told }) {
 }
 
 const asSentence = (reason) =>
-  `${reason.replace(/(^|; )took /, "$1it took ").replace(/^(it|moving|replacing|testing) /, (word) => word[0].toUpperCase() + word.slice(1))}.`;
+  `${reason.replace(/(^|; )took /, "$1it took ").replace(/^it /, "It ")}.`;
 
 /** A spanning replica's hosts, each as wide as its share of the layers. */
 const Parts = ({ parts }) =>

@@ -39,7 +39,7 @@ export function OtherHosts({ hosts }) {
   return html`<div class="plan">
     <dl class="rejected">
       ${hosts.slice(0, showsAll ? undefined : SHOWN_AT_FIRST).map(
-        ({ host, reason, note }) => html`<dt>${host}</dt><dd><${Prose} text=${reason} />${note && html` <small>${note}</small>`}</dd>`,
+        ({ host, reason, note }) => html`<dt>${host}</dt><dd><${Prose} text=${reason} />${note && html` <small>(${note})</small>`}</dd>`,
       )}
     </dl>
     ${hosts.length > SHOWN_AT_FIRST &&
