@@ -112,7 +112,7 @@ def test_after_a_quarantine_is_lifted_the_drawer_tells_why_the_model_stays(
 ):
     visit, (place, other) = slow_visit, load(cluster, fleet, "settler")
     visit.page.set_viewport_size({"width": 320, "height": 640})
-    page = visit.sign_in(cluster)
+    visit.sign_in(cluster)
     fleet.overheat(place, tokens_per_second=50)
     until(lambda: [each["host"] for each in cluster.replicas("settler")] == [other])
     fleet.mend(place)
