@@ -11,8 +11,9 @@ from tests.demo.traffic import light_traffic
 from tests.support.browser import Visit, chromium
 from tests.support.cluster import until
 
-# Between two faults, so that the charts have something to show.
-_PAUSE_SECONDS = 20
+# Between two faults, so that the charts have something to show. With more, the picture would catch
+# the test of the frozen card, a minute after it froze.
+_PAUSE_SECONDS = 8
 
 
 @click.command()

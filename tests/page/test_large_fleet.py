@@ -108,3 +108,10 @@ def test_the_drawer_tells_of_a_coming_move_and_of_who_waits_for_the_memory(visit
     expect(reasons.locator("dd")).to_contain_text(
         ["<b>shed</b> will be tried. Not before", "coder"]
     )
+
+
+def test_like_cards_are_counted_in_a_models_row(visit, cluster):
+    fleet = fleets.fleet(fleets.host("attic", "3090", "3090"))
+    model = fleets.model("llama-70b-q4_0", "large", context=2048, slots=1)
+    show(visit, cluster, status_of(fleets.load(fleet, model)))
+    expect(visit.model("large")).to_contain_text("attic2 \N{MULTIPLICATION SIGN} RTX 3090")

@@ -119,6 +119,10 @@ function Places({ replicas }) {
   );
 }
 
+/** Such as "2 × RTX 3090 + Tesla P40". */
+const counted = (cards) =>
+  [...Map.groupBy(cards, (name) => name)].map(([name, { length }]) => (length > 1 ? `${length} × ${name}` : name)).join(" + ");
+
 /** A replica's state, its progress while it starts, and the host and cards of each part, unless `isBrief`. */
 export function Place({ replica, isBrief }) {
   const { hosts } = usePage().status;
@@ -131,7 +135,7 @@ export function Place({ replica, isBrief }) {
     const onCpu = { gpu: "", cpu: replica.attached ? " on the CPU" : "CPU", partial: " + CPU" }[offload];
     const layers = remote.length ? `, ${count(part.layers, "layer")}` : "";
     return html`<span>${part.host}</span>
-      <span class="soft">${cards.join(" + ")}<b class=${cpuTone}>${onCpu}</b>${layers}</span>`;
+      <span class="soft">${counted(cards)}<b class=${cpuTone}>${onCpu}</b>${layers}</span>`;
   };
   const share = replica.total_bytes && replica.done_bytes / replica.total_bytes;
   return html`<div class="place">
