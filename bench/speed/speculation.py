@@ -18,6 +18,7 @@ PAIRS, TOKENS = 6, 128
 # Student's t for a 95% interval from six pairs.
 _T = 2.571
 _WARM_UP_TOKENS = 24
+_LOAD_SECONDS = 300
 # A shorter run of characters may be in both texts by chance.
 _LEAST_COPIED = 20
 
@@ -42,11 +43,12 @@ def against_no_draft(report: Report) -> None:
         cluster = rig.cluster()
         # It would probe its idle engine while the other is being timed, on the same cores.
         cluster.start_agent("host", "--probe-seconds", 3600)
-        (plain,) = cluster.load_model(MODEL, smol_gguf(LARGER), slots=1, context=1024)
+        cluster.add_model(MODEL, smol_gguf(LARGER), replicas=1, slots=1, context=1024)
+        (plain,) = until(lambda: cluster.replicas(MODEL, "ready"), _LOAD_SECONDS)
         bare = Target("Engine", f"http://{rig.twin(plain['pid'])}")
         cluster.admin("PATCH", "models", MODEL, body={"draft": "ngram"})
-        until(lambda: plain["id"] not in [each["id"] for each in cluster.replicas(MODEL)], 300)
-        cluster.ready(MODEL)
+        until(lambda: plain["id"] not in [r["id"] for r in cluster.replicas(MODEL)], _LOAD_SECONDS)
+        until(lambda: cluster.replicas(MODEL, "ready"), _LOAD_SECONDS)
         targets = [bare, as_target(cluster)]
         for target in targets:
             uvloop.run(_ask(target, _CODE, _WARM_UP_TOKENS))
