@@ -37,9 +37,10 @@ Timed = tuple[str, str, Turn]
 
 class Chat:
     def __init__(self, words: int = _WORDS) -> None:
+        text = client.filler(random.Random(0), words)
         self._messages = [
             {"role": "system", "content": "You are a helpful assistant."},
-            {"role": "user", "content": client.filler(random.Random(0), words)},
+            {"role": "user", "content": f"{text}\n\nWhy is the sky blue?"},
         ]
 
     def turn(self, target: Target, model: str = MODEL) -> Turn:
@@ -52,13 +53,15 @@ class Chat:
 
         began = time.monotonic()
         answer = uvloop.run(ask())
+        # An empty answer's first token is the one that ends it.
+        seconds = min(answer.arrivals, default=time.monotonic()) - began
         self._messages += [
             {"role": "assistant", "content": "".join(answer.pieces)},
             {"role": "user", "content": "Tell me more."},
         ]
         assert answer.usage is not None
         cached = answer.usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
-        return Turn(answer.arrivals[0] - began, answer.usage["prompt_tokens"], cached)
+        return Turn(seconds, answer.usage["prompt_tokens"], cached)
 
 
 def first_token(report: Report) -> None:
