@@ -12,6 +12,7 @@ from outrider_agent.inventory import Inventory
 from outrider_agent.replicas.supervisor import Supervisor
 from outrider_agent.sharing.gpu_use import GpuUseWatch
 from outrider_agent.sharing.pause_file import PAUSED, PauseFiles, Presence
+from outrider_agent.ticks import until_tick
 
 _TICK_SECONDS = 0.25
 _READING_SECONDS = 1.0
@@ -38,7 +39,7 @@ class SharedHost:
                 presence = Presence(self._replicas.withdrawn, bool(self._replicas.tenants()))
                 if presence != published:
                     publish(published := presence)
-                await asyncio.sleep(_TICK_SECONDS)
+                await asyncio.sleep(until_tick(_TICK_SECONDS))
 
     async def is_caused_by_owner(self) -> bool:
         """Whether the owner caused an engine's failure. One sign of another program is enough."""

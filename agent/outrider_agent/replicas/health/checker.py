@@ -9,6 +9,7 @@ from outrider_agent.replicas.health.probe_schedule import ProbeSchedule
 from outrider_agent.replicas.health.prober import Prober
 from outrider_agent.replicas.health.stream_speed import StreamSpeed
 from outrider_agent.replicas.serving.server import Server
+from outrider_agent.ticks import until_tick
 from outrider_protos.runtime import race, wait_for_event
 from outrider_protos.v1 import replica_pb2 as pb
 
@@ -76,7 +77,7 @@ class HealthChecker:
     async def _probe_when_needed(self) -> None:
         server, rest, rested_at = self._server, _FIRST_REST_SECONDS, 0.0
         while True:
-            await wait_for_event(self._is_wanted, _TICK_SECONDS)
+            await wait_for_event(self._is_wanted, until_tick(_TICK_SECONDS))
             now = time.monotonic()
             self._schedule.note_use(now if server.active else server.idle_since)
             if server.watchdog.stalled or server.progress.has_slept:

@@ -10,6 +10,7 @@ from outrider_agent.engines.adapter import EngineAdapter, EngineError
 from outrider_agent.replicas.failure import ReplicaError
 from outrider_agent.replicas.health.probe import SENTENCE_TOKENS, TOKENS, Timing, probe
 from outrider_agent.replicas.health.watchdog import Watchdog, Work
+from outrider_agent.ticks import until_tick
 from outrider_protos.runtime import race, wait_for_event
 from outrider_protos.v1.replica_pb2 import FAILURE_KIND_FROZEN
 
@@ -88,7 +89,7 @@ class ProgressMonitor:
         # The wall clock, because the monotonic one stands still while the host is suspended.
         began, is_busy = time.time(), self._has_work.is_set() or self._watchdog.is_suspect
         if is_busy:
-            await asyncio.sleep(_TICK_SECONDS)
+            await asyncio.sleep(until_tick(_TICK_SECONDS))
         else:
             await wait_for_event(self._has_work, _IDLE_TICK_SECONDS)
         took = abs(time.time() - began)
@@ -101,7 +102,7 @@ class ProgressMonitor:
         """Asks a silent engine whether it works: it may hold back the text of a tool call."""
         watchdog, before = self._watchdog, None
         while await self._has_work.wait():
-            await asyncio.sleep(_TICK_SECONDS)
+            await asyncio.sleep(until_tick(_TICK_SECONDS))
             if not watchdog.has_work:
                 self._has_work.clear()
             # Two answers must be in before held-back text could pass for a lost rhythm.

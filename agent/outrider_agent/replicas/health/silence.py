@@ -11,6 +11,7 @@ from outrider_agent.replicas.health.activity import Activity
 from outrider_agent.replicas.health.start_watch import StartWatch
 from outrider_agent.replicas.health.watchdog import Watchdog
 from outrider_agent.replicas.loading import LoadedEngine
+from outrider_agent.ticks import until_tick
 from outrider_protos.v1 import replica_pb2 as pb
 
 _LOOK_SECONDS = 0.5
@@ -51,7 +52,7 @@ async def excuse_preparation(watchdog: Watchdog, pids: tuple[int, ...], *, has_g
     """Tells the watchdog when the engine compiles a kernel, or reads evicted weights again."""
     activity = Activity()
     while True:
-        await asyncio.sleep(_LOOK_SECONDS)
+        await asyncio.sleep(until_tick(_LOOK_SECONDS))
         now = time.monotonic()
         is_silent = watchdog.has_work and watchdog.since_progress(now) > _LOOK_SECONDS
         if not is_silent:
