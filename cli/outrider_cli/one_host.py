@@ -57,7 +57,8 @@ class OneHost:
                     await joined.wait()
                     await self._load_sources(services)
                     names = [*self._sources, *services.catalog.models]
-                    first = services.catalog.get(names[0]) if names else None
+                    # A source's model may have been removed while it loaded.
+                    first = next(filter(None, map(services.catalog.find, names)), None)
                     welcome.show_for_up(first, agent.attach)
                     await asyncio.Future()
                 finally:  # before the agent's link closes

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from tests.support.cluster import assert_clear_failure, until
+from tests.support.hub import Hub
 from tests.support.programs import program
 
 pytestmark = pytest.mark.long
@@ -74,3 +75,15 @@ def test_up_fails_with_one_message_if_its_model_cannot_load(cluster, smol_gguf):
     assert_clear_failure(
         cluster.run("up", *ports, smol_gguf, "--gpu-only"), "--gpu-only forbids the CPU"
     )
+
+
+def test_up_goes_on_if_its_model_is_removed_while_it_downloads(cluster, smol_gguf):
+    with Hub() as hub:
+        url = hub.serve("smol.gguf", smol_gguf)
+        hold = hub.hold(smol_gguf.stat().st_size // 2)
+        daemon = cluster.start_proxy(url, command="up")
+        until(hold.reached.is_set)
+        cluster.admin("DELETE", "models", url)
+        hold.release(cut=True)
+    daemon.until(lambda: "/admin#code=" in daemon.stdout)
+    assert cluster.status()["models"] == []
