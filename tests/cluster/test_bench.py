@@ -67,3 +67,15 @@ def test_clients_meet_no_copy_and_are_served_between_its_turns(cluster):
         # A request that names no model still finds the only one.
         assert cluster.http("/tokenize", {"content": "a"}).status == 200
         assert cluster.http("/tokenize", turn, headers=key).status == 200
+
+
+def test_removing_the_model_ends_the_bench_and_its_copies(cluster):
+    serve(cluster)
+    bench = cluster.spawn("bench", "bench", "m")
+    bench.until(lambda: "Round 1" in bench.stderr)
+    bench.process.send_signal(signal.SIGSTOP)
+    assert cluster.run("model", "rm", "m").returncode == 0
+    until(lambda: names(cluster) == [])
+    bench.process.send_signal(signal.SIGCONT)
+    assert bench.process.wait(30) == 1
+    assert "Error: m was removed, so the benchmark has ended." in bench.stderr

@@ -51,6 +51,9 @@ def measure(proxy: AdminClient, name: str) -> tuple[Json, list[Trial]]:
                 try:
                     runner.run(trial, number)
                 except RefusedError as error:
+                    if not _exists(proxy, trial.copy):
+                        # The proxy has ended the benchmark. Its last line raises the reason.
+                        next(reply, None)
                     if trial.draft in ("none", held["draft"]):
                         raise OutriderError(f"With --draft {trial.draft}: {error}") from error
                     trial.problem = str(error)
@@ -99,6 +102,14 @@ class _Runner:
             raise OutriderError("The model gave an empty answer. Check its chat template.")
         # The first token comes with the prompt, and takes none of the time.
         return float(1e9 * (last["eval_count"] - 1) / last["eval_duration"])
+
+
+def _exists(proxy: AdminClient, model: str) -> bool:
+    try:
+        proxy.call("GET", "models", model, "settings")
+    except RefusedError as error:
+        return error.code != "model_not_found"
+    return True
 
 
 def _note(text: str) -> None:

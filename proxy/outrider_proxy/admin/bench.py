@@ -1,13 +1,12 @@
 """The route behind `outrider bench`. The copies of a model last as long as its reply is open."""
 
-import asyncio
 from dataclasses import dataclass
 
 from aiohttp import web
 
 from outrider_proxy.admin.json_lines import JsonLines, json_line
 from outrider_proxy.api.gateway import Gateway
-from outrider_proxy.catalog.bench_copies import LEASE_SECONDS, BenchCopies
+from outrider_proxy.catalog.bench_copies import BenchCopies
 from outrider_proxy.errors import ApiError, invalid
 from outrider_proxy.fleet.models import Model
 from outrider_proxy.fleet.replicas import Replica
@@ -15,8 +14,6 @@ from outrider_proxy.fleet.urls import without_secrets
 from outrider_proxy.http.streaming import EventStream
 from outrider_proxy.placement.sizing import pooling_of
 
-_LONGEST_SECONDS = 2 * 3600
-_RENEW_SECONDS = LEASE_SECONDS // 4
 # The longest prompt of the benchmark, with its answer.
 _LEAST_CONTEXT = 512
 
@@ -54,9 +51,7 @@ class BenchRoutes:
                     "copies": named,
                 }
                 await stream.write(json_line(held))
-                for _ in range(_LONGEST_SECONDS // _RENEW_SECONDS):
-                    await asyncio.sleep(_RENEW_SECONDS)
-                    self.copies.renew(copies)
+                await self.copies.hold(loaded, copies)
 
         return await stream.carry(work(), self.gateway.keep_alive_seconds)
 

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from typing import NoReturn
 
 from msgspec import structs
 
@@ -19,8 +20,9 @@ from outrider_proxy.fleet.models import Model, ModelSpec
 from outrider_proxy.fleet.replicas import Replica
 from outrider_proxy.store.state import State
 
-LEASE_SECONDS = 60
-_SWEEP_SECONDS = 5
+_LEASE_SECONDS, _RENEW_SECONDS = 60, 15
+_CHECK_SECONDS, _SWEEP_SECONDS = 1, 5
+_LONGEST_HOURS = 2
 # A copy with a draft takes more memory than its original.
 _HEADROOM = 1.25
 
@@ -35,7 +37,7 @@ class BenchCopies:
         """Stores copies that run where the replica does, for the length of the block."""
         drafts = _drafts(model)
         fits = _has_room(replica, self._cluster.hosts, len(drafts))
-        lease = BenchLease(time.time() + LEASE_SECONDS, "" if fits else replica.id)
+        lease = BenchLease(time.time() + _LEASE_SECONDS, "" if fits else replica.id)
         copies = [_copy(model, replica, n, draft, lease) for n, draft in enumerate(drafts, 1)]
 
         def check() -> None:
@@ -54,11 +56,21 @@ class BenchCopies:
         finally:
             self._remove(self._stored(copies))
 
-    def renew(self, copies: Sequence[ModelSpec]) -> None:
-        for spec in self._stored(copies):
-            assert spec.bench
-            lease = structs.replace(spec.bench, until=time.time() + LEASE_SECONDS)
-            self._specs.note(spec.name, structs.replace(spec, bench=lease))
+    async def hold(self, model: Model, copies: Sequence[ModelSpec]) -> NoReturn:
+        """Renews the copies' leases. Raises once the model or a copy is gone, or time is up."""
+        for _ in range(_LONGEST_HOURS * 3600 // _CHECK_SECONDS):
+            for each in (model, *copies):
+                if not self._stored([each]):
+                    message = f"{each.name} was removed, so the benchmark has ended."
+                    raise ApiError(404, "model_not_found", message)
+            for spec in self._stored(copies):
+                assert spec.bench
+                if spec.bench.until < time.time() + _LEASE_SECONDS - _RENEW_SECONDS:
+                    lease = structs.replace(spec.bench, until=time.time() + _LEASE_SECONDS)
+                    self._specs.note(spec.name, structs.replace(spec, bench=lease))
+            await asyncio.sleep(_CHECK_SECONDS)
+        message = f"The benchmark was ended after {_LONGEST_HOURS} hours."
+        raise ApiError(503, "bench_timeout", f"{message} Run it while the host is idle.")
 
     async def run(self) -> None:
         """Removes the copies that a killed proxy has left."""
