@@ -1,5 +1,6 @@
 """The wait for the first token of a long chat whose engine has gone since its last turn."""
 
+import itertools
 import random
 import time
 from collections import defaultdict
@@ -23,6 +24,7 @@ _WORDS = 1940
 _OTHER = "other"
 # A new chat, in the same situation: its wait is the load's alone.
 _SHORT = "Short"
+_numbers = itertools.count(1)
 
 
 class Turn(NamedTuple):
@@ -36,8 +38,7 @@ Timed = tuple[str, str, Turn]
 
 
 class Chat:
-    def __init__(self, words: int = _WORDS) -> None:
-        text = client.filler(random.Random(0), words)
+    def __init__(self, text: str) -> None:
         self._messages = [
             {"role": "system", "content": "You are a helpful assistant."},
             {"role": "user", "content": f"{text}\n\nWhy is the sky blue?"},
@@ -62,6 +63,15 @@ class Chat:
         assert answer.usage is not None
         cached = answer.usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
         return Turn(seconds, answer.usage["prompt_tokens"], cached)
+
+
+def _long_chat() -> Chat:
+    return Chat(client.filler(random.Random(0), _WORDS))
+
+
+def _short_chat() -> Chat:
+    """Each differs from the earlier ones, or it would find their saved prompts."""
+    return Chat(f"{next(_numbers)}.")
 
 
 def first_token(report: Report) -> None:
@@ -94,7 +104,7 @@ def _all_returns() -> Iterator[Timed]:
     with Rig() as rig:
         files = {MODEL: smol_gguf()}
         outrider, ollama = OutriderHost(rig, files), OllamaHost(rig, files)
-        chats = {each: Chat() for each in (outrider, ollama)}
+        chats = {each: _long_chat() for each in (outrider, ollama)}
         for each, chat in chats.items():
             chat.turn(each.target)
         room_mib = outrider.probed(MODEL)["parts"][0]["ram_mib"] * 11 // 10
@@ -110,7 +120,7 @@ def _unloads(
         each.unload(MODEL)
     for each in interleaved([outrider, ollama, None], ROUNDS):
         if each is None:
-            yield UNLOAD, _SHORT, Chat(1).turn(outrider.target)
+            yield UNLOAD, _SHORT, _short_chat().turn(outrider.target)
         else:
             yield UNLOAD, each.target.name, chats[each].turn(each.target)
         (each or outrider).unload(MODEL)
@@ -126,13 +136,13 @@ def _moves(
     cluster.start_agent("second")
     for each in interleaved([outrider, ollama], ROUNDS):
         if each is ollama:
-            Chat(1).turn(ollama.target)
+            _short_chat().turn(ollama.target)
             yield MOVE, "Ollama", chats[ollama].turn(ollama.target)
             ollama.unload(MODEL)
         else:
             _move(outrider)
             yield MOVE, "Outrider", chats[outrider].turn(outrider.target)
-            yield MOVE, _SHORT, Chat(1).turn(outrider.target)
+            yield MOVE, _SHORT, _short_chat().turn(outrider.target)
 
 
 def _move(outrider: OutriderHost) -> None:
@@ -151,15 +161,15 @@ def _swaps(room_mib: int) -> Iterator[Timed]:
         outrider = OutriderHost(rig, files, "--max-ram-mib", room_mib)
         ollama = OllamaHost(rig, files, OLLAMA_MAX_LOADED_MODELS="1")
         for model in files:
-            Chat(1).turn(outrider.target, model)
+            _short_chat().turn(outrider.target, model)
             outrider.probed(model)
-        chats = {each: Chat() for each in (outrider, ollama)}
+        chats = {each: _long_chat() for each in (outrider, ollama)}
         for each, chat in chats.items():
             chat.turn(each.target)
         for each in interleaved([outrider, ollama, None], ROUNDS):
             host = each or outrider
-            Chat(1).turn(host.target, _OTHER)
-            turn = (chats[each] if each else Chat(1)).turn(host.target)
+            _short_chat().turn(host.target, _OTHER)
+            turn = (chats[each] if each else _short_chat()).turn(host.target)
             assert host.loaded() == [MODEL], "there was no swap"
             yield SWAP, each.target.name if each else _SHORT, turn
             if host is outrider:
