@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 from msgspec import structs
 
-from outrider_proxy.admin.card_names import with_card_names
+from outrider_proxy.admin.card_names import events_with_card_names, with_card_names
 from outrider_proxy.admin.gpu_memory import other_mib, tenants
 from outrider_proxy.admin.problem import Problem
 from outrider_proxy.admin.problems import find_problems
@@ -64,7 +64,7 @@ def describe_fleet(
         "models": [
             describe_model(fleet, models[name], waits, recent_requests) for name in sorted(models)
         ],
-        "events": [describe_event(each) for each in events],
+        "events": [describe_event(each) for each in events_with_card_names(events, fleet.hosts)],
     }
 
 

@@ -235,19 +235,20 @@ def _without_futile_places(replica: Replica, fleet: Fleet) -> Fleet:
     """The fleet, closed wherever a new process would meet what is known to slow this replica."""
     host, probe = fleet.hosts[replica.host], replica.status.probe
     is_starved = bool(diagnosis.starvation(host, replica))
-    places: list[tuple[str, tuple[str, ...] | None]] = []
+    places: dict[tuple[str, tuple[str, ...] | None], str] = {}
+    busy = "its CPU is too busy for a move to help"
     if probe and replica.degraded:
-        places += [(host.name, (each,)) for each in diagnosis.throttled(probe)]
+        places |= {(host.name, (each,)): "it is throttled" for each in diagnosis.throttled(probe)}
     if is_starved and (replica.degraded or not replica.spec.layout.shares):
         # Its host's GPUs would still help a replica that is on the CPU.
-        places.append((host.name, None if replica.spec.layout.shares else ()))
+        places[host.name, None if replica.spec.layout.shares else ()] = busy
     if is_starved or not replica.degraded:
         # What a CPU made, or is expected to make, holds only while it is free.
-        hosts = fleet.hosts.values()
-        places += [(h.name, ()) for h in hosts if diagnosis.is_cpu_busy(h.reading.cpu_percent)]
+        hosts = (h for h in fleet.hosts.values() if diagnosis.is_cpu_busy(h.reading.cpu_percent))
+        places |= {(each.name, ()): busy for each in hosts}
     futile = {
-        f"futile {name} {gpus}": Quarantine(name, None, None, gpus, "it cannot help", 0, math.inf)
-        for name, gpus in places
+        f"futile {name} {gpus}": Quarantine(name, None, None, gpus, why, 0, math.inf)
+        for (name, gpus), why in places.items()
     }
     return last_resorts.with_quarantines(fleet, {**fleet.measurements.quarantines, **futile})
 

@@ -96,7 +96,7 @@ def _stay(model: Model, replica: Replica, fleet: Fleet, now: float) -> Outlook:
     option, layout = choice.option, replica.spec.layout
     is_here = option and (option.host, option.layout.devices) == (replica.host, layout.devices)
     if option is None:
-        why = "no other place has room for it now"
+        why = "no other place can take it now"
     elif is_here:
         why = "no other place is better"
     elif replica.degraded:

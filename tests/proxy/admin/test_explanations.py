@@ -5,10 +5,13 @@ from msgspec.structs import replace
 
 from outrider_proxy.admin.card_names import with_card_names
 from outrider_proxy.admin.problems import find_problems
+from outrider_proxy.admin.recent_requests import RecentRequests
+from outrider_proxy.admin.status import describe_fleet
 from outrider_proxy.fleet.policy import Policy
 from outrider_proxy.placement.past_tense import in_past_tense
 from outrider_proxy.scheduling.drains import depends_on
 from outrider_proxy.scheduling.outlook import alternatives, outlook
+from outrider_proxy.store.state import Event
 from tests.support.fleets import NOW, fleet, host, load, model
 from tests.support.simulator.scenes import LARGE, MINUTE, Scene, kept
 
@@ -58,6 +61,18 @@ def test_no_ratio_of_speeds_is_given_for_a_replica_whose_speed_is_unknown():
     assert "new (GPU gpu0) is not known to be faster" in found.text
 
 
+def test_a_host_with_free_memory_and_a_busy_cpu_is_not_said_to_lack_room():
+    now = load(fleet(host("old")), model(context=4096))
+    hosts = {"old": now.hosts["old"], "new": host("new")}
+    busy = {n: replace(h, reading=replace(h.reading, cpu_percent=100)) for n, h in hosts.items()}
+    now = replace(now, hosts=busy)
+    (replica,) = now.replicas.values()
+    served = now.models[replica.spec.model]
+    assert outlook(served, replica, now, Policy(), NOW).text == "No other place can take it now."
+    (other,) = alternatives(served, replica, now, NOW)
+    assert other.reason == "its CPU is too busy for a move to help"
+
+
 def test_only_the_models_with_no_other_place_depend_on_a_host():
     hosts = fleet(host("big", "3090"), host("small", "3060", ram=4000), host("off", state="lost"))
     models = [
@@ -101,6 +116,20 @@ def test_cards_with_one_address_get_the_names_of_their_own_hosts():
         "m on a (RTX 3090 at gpu0 + RTX 3060 at gpu1, and Tesla P40 at gpu0 of b) is slow. "
         "GPU gpu7 is hot."
     )
+
+
+def test_events_name_a_card_unless_it_was_replaced_or_its_host_is_gone():
+    events = [
+        Event(1, "device_lost", "GPU gpu0 of a is lost", "a"),
+        Event(2, "device_replaced", "GPU gpu0 of a was replaced", "a"),
+        Event(3, "replica_moved", "m on a (GPU gpu0) is from b (GPU gpu0): GPU gpu0 of b", "a"),
+    ]
+    status = describe_fleet(fleet(host("a", "3090")), {}, events, RecentRequests(list), NOW)
+    assert [each["message"] for each in status["events"]] == [
+        events[0].message,
+        events[1].message,
+        "m on a (RTX 3090 at gpu0) is from b (GPU gpu0): GPU gpu0 of b",
+    ]
 
 
 def test_a_reason_goes_into_the_past_tense_but_for_names_and_commands():
