@@ -173,6 +173,28 @@ def test_an_answer_can_neither_run_a_script_nor_make_the_browser_fetch(visit, cl
     assert headers["x-dns-prefetch-control"] == "off"
 
 
+def test_a_link_shows_its_real_host_whatever_its_words_suggest(visit, cluster):
+    chat = ChatBox(visit, cluster)
+    lines = [
+        "https://a.invalid/docs",
+        "<https://a.invalid@b.invalid/>",
+        "<https://xn--80a.invalid/>",
+        "[turn\u202e](https://b.invalid)",
+    ]
+    chat.say(saying({"content": "\n\n".join(lines)}))
+    links = chat.answers.get_by_role("link")
+    expect(links.locator("small")).to_have_text(["(b.invalid)", "(xn--80a.invalid)", "(b.invalid)"])
+    expect(links.first).to_have_text(lines[0])
+    first, last = links.last.locator("small").evaluate("""(it) => [1, 9].map((at) => {
+      const letter = new Range();
+      const text = (it.normalize(), it.firstChild);
+      letter.setStart(text, at);
+      letter.setEnd(text, at + 1);
+      return letter.getBoundingClientRect().x;
+    })""")
+    assert first < last
+
+
 def test_images_go_only_to_a_model_that_sees(visit, cluster, hosts, smol_gguf, tmp_path):
     cluster.load_model("seer", smol_gguf, on=["garage"], projector=projector(cluster))
     photo, note = tmp_path / "photo.jpg", tmp_path / "note.png"
@@ -181,6 +203,7 @@ def test_images_go_only_to_a_model_that_sees(visit, cluster, hosts, smol_gguf, t
     chat = ChatBox(visit, cluster)
     expect(visit.button("Add image")).to_have_count(0)
     chat.picker.select_option("seer")
+    visit.dialog.locator("[type=file]").dispatch_event("cancel", {"bubbles": True})
     chat.attach(note, photo)
     expect(chat.alert).to_contain_text("note.png is not an image")
     expect(visit.button("Remove photo.jpg")).to_be_visible()

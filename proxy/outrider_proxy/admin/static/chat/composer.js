@@ -6,6 +6,9 @@ import { html, useRef } from "../lib/view.js";
 import { attach, detach, sendDraft, stop, write } from "./conversation.js";
 import { Thumbnail } from "./images.js";
 
+// A file picker's `cancel` bubbles, and the dialog would take it for Escape.
+const keepDialog = (event) => event.stopPropagation();
+
 /** Stop is a button of its own, so that a second press of Send can never be taken for it. */
 export function Composer({ model, draft, running, reading, box }) {
   const picker = useRef(null);
@@ -55,7 +58,7 @@ export function Composer({ model, draft, running, reading, box }) {
     />
     <div class="buttons">
       ${model?.sees &&
-      html`<input ref=${picker} type="file" accept="image/*" multiple hidden onChange=${pick} />
+      html`<input ref=${picker} type="file" accept="image/*" multiple hidden onChange=${pick} onCancel=${keepDialog} />
         <${Button} type="button" class="attach" busy=${reading} onClick=${() => picker.current.click()}>Add image<//>`}
       ${running && html`<button type="button" onClick=${stop}>Stop</button>`}
       <${Button} class="primary" busy=${running || reading || !model}>Send<//>

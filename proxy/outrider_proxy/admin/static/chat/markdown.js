@@ -40,7 +40,7 @@ function container(token, children) {
     case "ol":
       return html`<ol start=${token.attrGet("start") ?? 1}>${children}</ol>`;
     case "a":
-      return link(token.attrGet("href"), children, token.info === "auto");
+      return link(token.attrGet("href"), children);
     case "table":
       return html`<div class="table" role="group" aria-label="Table" tabindex="0"><table>${children}</table></div>`;
     case "th":
@@ -72,11 +72,15 @@ function leaf(token) {
   }
 }
 
-/** Only a web address is a link, and it shows its host, since its words may name another. */
-function link(address, words, isOwnAddress = false) {
+/**
+ * Only a web address is a link. It shows its host unless its words begin with just that: they may
+ * name another, put one before an @, look like one, or turn the direction of what follows them.
+ */
+function link(address, words) {
   if (!/^https?:\/\//i.test(address) || !URL.canParse(address)) return words;
-  const { href, host } = new URL(address);
+  const { href, host, origin } = new URL(address);
+  const isOwnAddress = words.length === 1 && /^[!-~]+$/.test(words[0]) && `${words[0]}/`.startsWith(`${origin}/`);
   return html`<a href=${href} target="_blank" rel="noopener noreferrer">
-    ${words}${!isOwnAddress && html` <small>(${host})</small>`}
+    <bdi>${words}</bdi>${!isOwnAddress && html` <small>(${host})</small>`}
   </a>`;
 }
