@@ -143,6 +143,32 @@ def test_a_change_shows_its_plan_and_a_double_click_does_not_save_it(slow_visit,
     assert [each["id"] for each in cluster.replicas("coder")] == [replica["id"]]
 
 
+def test_the_preview_says_what_saving_starts_and_unloads(visit, cluster, source):
+    cluster.load_model("coder", source, context=4096)
+    open_settings(visit, cluster, "coder")
+
+    def preview(typed, words):
+        fill(visit, typed)
+        visit.press("Preview change")
+        expect(visit.dialog.locator(".preview")).to_contain_text(words)
+
+    def save(replicas):
+        visit.press("Save")
+        until(lambda: [each["state"] for each in cluster.replicas("coder")] == ["ready"] * replicas)
+        visit.page.reload()
+        visit.press("coder")
+        visit.press("Settings")
+
+    preview({"min_speed": 90000, "slots": 1}, "nothing can start in place of its 1 running replica")
+    preview({"min_speed": "", "slots": "", "replicas": 2}, "Saving starts 1 replica")
+    save(2)
+    preview({"replicas": 1}, "Saving unloads 1 of its 2 replicas")
+    save(1)
+    preview({"replicas": 0}, "1 replica will unload when idle")
+    preview({"context": "8k"}, "Saving unloads 1 running replica")
+    save(0)
+
+
 def test_each_kind_of_setting_is_stored_as_typed_and_can_be_emptied(visit, cluster, source):
     cluster.add_model("m", source)
     plain = cluster.model("m")["settings"]

@@ -79,6 +79,8 @@ class PreviewRoutes:
             {
                 "plan": found or None,
                 "replaced": sum(each.wanted for each in running) if is_replaced else 0,
+                "kept": model.settings.replicas,
+                "most": model.settings.most_replicas,
                 "file_bytes": sum(each.size for each in files),
                 "warnings": catalog.warnings(spec),
             }

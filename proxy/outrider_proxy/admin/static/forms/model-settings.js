@@ -62,16 +62,34 @@ export const Changes = ({ form }) =>
     )}
   </dl>`;
 
-function outcome({ plan, replaced, file_bytes: size }, sort, isNew, replicas) {
-  if (sort === "variant") return "It runs on the engines of its base, and takes no memory of its own.";
-  if (replaced) return `Saving replaces ${count(replaced, "running replica")}. Requests in flight finish.`;
-  if (sort === "attached") return "The attached servers that have it serve it, and manage its memory.";
-  if (!plan) return "No host is connected, so its source is checked when one joins.";
-  if (isNew) return `Its files are ${bytes(size)}.`;
-  const hosts = [...new Set(replicas.filter((each) => !["stopping", "failed"].includes(each.state)).map((each) => each.host))];
-  if (!hosts.length) return "It is not loaded now. This is the plan for its next load.";
+function replacing({ plan, replaced, kept }) {
+  const running = count(replaced, "running replica");
+  if (!kept) {
+    const next = plan && !plan.placement ? "Further requests find no place." : "The next request loads it with the new settings.";
+    return `Saving unloads ${running}, once idle or replaced. ${next}`;
+  }
+  if (plan && !plan.placement) return `With these settings, nothing can start in place of its ${running}.`;
+  return `Saving replaces ${running}. Requests in flight finish.`;
+}
+
+/** What saving does to the replicas that keep their settings. */
+function resizing({ plan, kept, most }, replicas) {
+  const running = replicas.filter((each) => !each.attached && !["stopping", "failed"].includes(each.state));
+  const hosts = [...new Set(running.map((each) => each.host))];
   const where = hosts.length > HOSTS_NAMED ? count(hosts.length, "host") : hosts.join(", ");
-  return `It goes on running on ${where}, with no restart. The plan below is for its next load.`;
+  const goesOn = running.length ? `It goes on running on ${where}, with no restart.` : "It is not loaded now.";
+  if (running.length > most) return `Saving unloads ${running.length - most} of its ${running.length} replicas. Requests in flight finish.`;
+  if (kept > running.length && plan.placement) return `${goesOn} Saving starts ${count(kept - running.length, "replica")}, where there is room.`;
+  const spare = kept < running.length ? ` ${count(running.length - kept, "replica")} will unload when idle.` : "";
+  return `${goesOn}${spare} The plan below is for its next load.`;
+}
+
+function outcome(found, sort, isNew, replicas) {
+  if (sort === "variant") return "It runs on the engines of its base, and takes no memory of its own.";
+  if (found.replaced) return replacing(found);
+  if (sort === "attached") return "The attached servers that have it serve it, and manage its memory.";
+  if (!found.plan) return "No host is connected, so its source is checked when one joins.";
+  return isNew ? `Its files are ${bytes(found.file_bytes)}.` : resizing(found, replicas);
 }
 
 export function Preview({ found, sort, isNew, replicas = [], children }) {
