@@ -28,7 +28,7 @@ from outrider_proxy.catalog.validation import (
 from outrider_proxy.cluster.cluster import Cluster
 from outrider_proxy.errors import ApiError
 from outrider_proxy.fleet.models import Manifest, Model, ModelSettings, ModelSpec, digest_of
-from outrider_proxy.fleet.urls import without_secrets
+from outrider_proxy.fleet.urls import with_kept_secrets, without_secrets
 from outrider_proxy.store.base import ConflictError
 from outrider_proxy.store.event_log import EventLog
 from outrider_proxy.store.state import State
@@ -283,6 +283,8 @@ class Catalog(ModelLookup):
         self, changes: Mapping[str, object], up_source: str | None, spec: ModelSpec
     ) -> ModelSpec:
         settings = parse_settings(structs.asdict(spec.settings) | dict(changes))
+        adapters = with_kept_secrets(settings.adapters, spec.settings.adapters)
+        settings = structs.replace(settings, adapters=adapters)
         # Asking for "auto" again is asking for the context to be chosen again.
         if "context" in changes and self._state.model(spec).chosen_context:
             spec = structs.replace(spec, context_reset_at=time.time())

@@ -154,3 +154,15 @@ async def test_ollama_models_that_share_a_blob_import_as_variants(catalog):  # n
     plain = catalog.get("plain").settings
     assert (plain.system, plain.defaults) == (None, Defaults())
     assert {(await import_model(catalog, each, None)).result for each in recipes} == {"present"}
+
+
+async def test_an_adapter_keeps_its_hidden_password_when_another_is_added(catalog):  # noqa: F811
+    whole, shown = "https://ann:secret@a.invalid/a.gguf?token=1", "https://a.invalid/a.gguf"
+    await catalog.add("tuned", ModelSettings("a", adapters=(whole,)))
+
+    def after(*adapters):
+        return catalog.with_changes("tuned", {"adapters": adapters}).settings.adapters
+
+    assert after(shown, "/b.gguf") == (whole, "/b.gguf")
+    assert after(f"{shown}?token=2") == (f"{shown}?token=2",)
+    assert after(shown) == (shown,)
