@@ -1,5 +1,6 @@
 """The admin page over a real proxy and real agents, with simulated cards."""
 
+import itertools
 import json
 import re
 from dataclasses import replace
@@ -97,6 +98,11 @@ def test_a_freeze_and_the_move_appear_without_a_reload_and_the_chat_goes_on(visi
     expect(visit.model("coder")).to_contain_text(f"ready{other}")
     expect(visit.host(place.host).get_by_role("img", name="failed")).to_be_visible()
     expect(visit.host(other).get_by_role("img", name="moved here")).to_be_visible()
+    expect(page.locator("#timeline")).not_to_contain_text(re.compile(r"GPU \d{4}:"))
+    page.set_viewport_size({"width": 1300, "height": 900})
+    caption = visit.host(other).locator("figcaption span:visible")
+    boxes = [each.bounding_box() for each in caption.all()]
+    assert min(b["x"] - a["x"] - a["width"] for a, b in itertools.pairwise(boxes)) > 6
     expect(page.locator("#requests")).to_contain_text(f"{place.host} → {other}resumed")
     expect(page.locator("#requests")).to_contain_text("(admin)")
     assert "hold_at" not in json.dumps(cluster.admin("GET", "requests"))

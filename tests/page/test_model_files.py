@@ -72,6 +72,15 @@ def test_a_download_shows_its_progress_and_its_files_are_pruned(slow_visit, clus
     assert cluster.admin("GET", "disk")["hosts"][0]["used"] < MIB
 
 
+def test_a_small_file_is_not_shown_as_empty(visit, cluster):
+    shown = visit.sign_in(cluster).evaluate("""async () => {
+      const main = document.querySelector("script[type=module]").src;
+      const { bytes } = await import(new URL("lib/format.js", main));
+      return [0, 846, 300_000, 2 ** 20].map((each) => bytes(each));
+    }""")
+    assert shown == ["0 MiB", "1 KiB", "293 KiB", "1 MiB"]
+
+
 def test_a_failed_download_says_why_and_an_update_takes_new_files(visit, cluster, hub, weights):
     hub.publish("ann/moving", {"m.gguf": weights + b"1" * 32})
     cluster.add_model("moving", "ann/moving")

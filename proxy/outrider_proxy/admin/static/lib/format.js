@@ -11,7 +11,7 @@ export const number = known((value) => digits(value, value < 100 ? 1 : 0));
 export const percent = known((share) => `${Math.round(100 * share)}%`);
 export const gib = known((mib) => number(mib / 1024));
 export const size = known((mib) => (mib < 1024 ? `${digits(mib, 0)} MiB` : `${gib(mib)} GiB`));
-export const bytes = known((count) => size(count / 2 ** 20));
+export const bytes = known((count) => (count && count < 2 ** 20 ? `${digits(Math.ceil(count / 1024), 0)} KiB` : size(count / 2 ** 20)));
 export const clock = known((time) => CLOCK.format(new Date(time)));
 export const day = known((time) => DAY.format(new Date(time)));
 /** The time of day, with the date unless that is today. */
