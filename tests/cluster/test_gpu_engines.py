@@ -137,6 +137,6 @@ def test_twins_that_vulkan_counts_the_other_way_round_cost_one_failed_load(fleet
     add_hollow(fleet, "p4", "llama2-7b-q4_0", "twins", replicas=1, gpu_only=True)
     (replica,) = fleet.ready("p4")
     (failure,) = events_of(fleet, "replica_failed", "p4")
-    assert f"took GPU {at(2)} in place of {at(1)}" in failure["message"]
+    assert f" at {at(2)} in place of {at(1)}" in failure["message"]
     assert replica["devices"] == [at(2)]
     assert replica["measured_mib"][0] > 4000

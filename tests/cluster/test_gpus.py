@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import signal
 from dataclasses import replace
 
@@ -142,7 +143,7 @@ def test_an_engine_that_claims_the_gpu_and_holds_1_mib_there_never_serves(
     attic.behave(silent_cpu=True)
     add_hollow(fleet, name, SMALL, f"attic:{STRONG}", replicas=1, gpu_only=True)
     failure = failure_of(fleet, name)["message"]
-    assert f"GPU {STRONG} holds 1 MiB" in failure
+    assert f" at {STRONG} holds 1 MiB" in failure
     refused = fleet.http("/v1/chat/completions", {"model": name, "messages": user("Hi")})
     assert refused.status == 503
     assert "holds 1 MiB" in refused.error["message"]
@@ -153,7 +154,7 @@ def test_an_engine_that_also_fills_another_card_is_a_failed_load(fleet, attic):
     pid = held_load(fleet, attic, "p4", f"attic:{STRONG}")
     attic.gpus.claim(WEAK, pid, 900)
     attic.behave(hold_load=False)
-    assert f"900 MiB on GPU {WEAK}, unplanned" in failure_of(fleet, "p4")["message"]
+    assert re.search(f"900 MiB on .+ at {WEAK}, unplanned", failure_of(fleet, "p4")["message"])
     assert not is_running(pid)
 
 
