@@ -77,9 +77,9 @@ export const READ_ONLY = { name: "read_only", label: "Only /metrics", kind: kind
 
 export const TERMS = [
   { name: "models", option: "--model", label: "Models", kind: models, width: "wide" },
-  { name: "tokens_per_day", label: "Tokens a day", kind: kinds.limit, placeholder: "no limit", hint: "In and out, as 200k. Days are in UTC" },
-  { name: "requests_per_minute", label: "Requests a minute", kind: kinds.limit, placeholder: "no limit", hint: "In any 60 seconds" },
-  { name: "max_concurrent", label: "Requests at once", kind: kinds.limit, placeholder: "no limit", hint: "On each proxy" },
+  { name: "tokens_per_day", label: "Tokens a day", kind: kinds.limit, placeholder: "no limit", hint: "In and out, as 200k. Days are in UTC. 0 is no limit" },
+  { name: "requests_per_minute", label: "Requests a minute", kind: kinds.limit, placeholder: "no limit", hint: "In any 60 seconds. 0 is no limit" },
+  { name: "max_concurrent", label: "Requests at once", kind: kinds.limit, placeholder: "no limit", hint: "On each proxy. 0 is no limit" },
   { name: "priority", label: "Priority", kind: kinds.number, standard: 0, hint: "-10 to 10. Each step is 10 s ahead in a queue" },
   { name: "expires", label: "Expires", kind: kinds.moment, width: "half", hint: "In your time zone", Extra: Expiries },
   { name: "manage", label: "May manage models", kind: kinds.check, width: "half beside", hint: "With Ollama's pull, create, copy and delete" },
