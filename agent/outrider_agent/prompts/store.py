@@ -86,10 +86,11 @@ class PromptStore:
         if not (size and (limits := self._limits()).memory):
             return False
         in_memory = [each for each in self._saved if each.memory]
-        if size > self._disk_room(limits):
+        if (excess := size + _size(in_memory) - limits.memory) <= 0:
+            return True
+        if size > min(self._disk_room(limits), _above_floor(limits)):
             return size + sum(each.size for each in in_memory if each.users) <= limits.memory
-        excess = size + sum(each.size for each in in_memory) - limits.memory
-        return excess <= 0 or (excess <= limits.passing and 2 * size < free_ram_bytes())
+        return excess <= limits.passing and 2 * size < free_ram_bytes()
 
     def add(self, prompt: CachedPrompt, fingerprint: bytes, size: int) -> SavedPrompt | None:
         """An empty file, if there is room. The caller fills it, and must then call `finish`."""
@@ -224,9 +225,16 @@ class PromptStore:
 
 
 def _encrypt(memory: MemoryFile, size: int, limits: Limits) -> EncryptedFile:
-    if shutil.disk_usage(limits.directory).free - size < limits.floor:
+    if size > _above_floor(limits):
         raise OSError("It would leave less than --stage-floor-gib free.")
     return EncryptedFile(limits.directory, memory, size)
+
+
+def _above_floor(limits: Limits) -> int:
+    try:
+        return shutil.disk_usage(limits.directory).free - limits.floor
+    except OSError:
+        return 0
 
 
 def _size(prompts: list[SavedPrompt]) -> int:

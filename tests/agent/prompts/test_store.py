@@ -13,6 +13,7 @@ from outrider_agent.prompts.store import Limits, PromptStore
 MIB = 2**20
 STATE = b"The door code is 7294. " * 100_000
 SIZE = len(STATE)
+UNUSABLE_DISKS = [{"disk": 0}, {"floor": 2**60}, {"directory": Path("/none")}]
 
 
 def store_in(directory, **limits):
@@ -104,7 +105,15 @@ async def test_a_flood_of_prompts_does_not_wear_the_disk(tmp_path):
     assert texts(store) == [b"0", b"1"]
 
 
-@pytest.mark.parametrize("limits", [{"disk": 0}, {"floor": 2**60}, {"directory": Path("/none")}])
+@pytest.mark.parametrize("limits", UNUSABLE_DISKS)
+async def test_without_a_usable_disk_one_too_large_for_memory_pushes_none_out(tmp_path, limits):
+    store = store_in(**{"directory": tmp_path, "memory": 2 * SIZE} | limits)
+    await put(store)
+    assert store.add(CachedPrompt("bob", b"long", 300, 300), b"engine", 3 * SIZE) is None
+    assert texts(store) == [b"one"]
+
+
+@pytest.mark.parametrize("limits", UNUSABLE_DISKS)
 async def test_without_a_usable_disk_the_latest_stay_in_memory(tmp_path, limits):
     store = store_in(**{"directory": tmp_path, "memory": 2 * SIZE} | limits)
     for number in range(4):
