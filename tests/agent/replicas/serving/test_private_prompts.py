@@ -93,6 +93,21 @@ async def test_a_request_cancelled_unanswered_keeps_others_from_trusting_its_slo
     assert [await one_slot.cached("bob", SECRET) for _ in range(2)] == [0, 0]
 
 
+async def test_a_saved_prompt_is_not_spent_on_a_slot_that_another_may_still_enter(babbler_gguf):
+    with running(build("xllamacpp"), babbler_gguf, slots=2) as engine:
+        async with served(engine, slots=2) as replica:
+            # Bob's prompt is saved to make room, and the older slot has nothing worth saving.
+            for owner, prompt in (("bob", LONG), ("dee", LONG[:3]), ("cy", LONG)):
+                await replica.generate(owner, prompt=prompt)
+            engine.process.send_signal(signal.SIGSTOP)
+            try:
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(replica.cached("ann", SECRET), 0.05)
+            finally:
+                engine.process.send_signal(signal.SIGCONT)
+            assert (await replica.generate("bob", prompt=LONG)).end.cached_tokens == len(LONG) - 1
+
+
 async def test_a_probe_costs_no_conversation_and_hands_it_to_nobody(one_slot):
     await one_slot.generate("ann", prompt=LONG)
     await one_slot.server.progress.probe()

@@ -48,6 +48,13 @@ class _Slot:
     def tokens(self) -> int:
         return self.held.tokens if self.held else 0
 
+    def is_private_to(self, owner: str | None) -> bool:
+        """Whether no other owner's cancelled request may still enter it."""
+        if self.late:
+            now = time.monotonic()
+            self.late = {each: until for each, until in self.late.items() if until > now}
+        return not (self.late and self.late.keys() - {owner})
+
 
 @dataclass(slots=True)
 class Lease:
@@ -117,10 +124,7 @@ class SlotTable:
             await self.saved.fetch(begin.last_turn, owner, text, self._choose(owner, text).tokens)
         slot, saved, _ = self._choose(owner if may_reuse else None, text)
         before, slot.held, slot.is_taken = slot.held, None, True
-        if slot.late:
-            now = time.monotonic()
-            slot.late = {each: until for each, until in slot.late.items() if until > now}
-        is_private = not (slot.late and slot.late.keys() - {owner})
+        is_private = slot.is_private_to(owner)
         own = before if before and before.owner == owner and may_reuse and not saved else None
         is_chat = begin.endpoint == pb.ENDPOINT_CHAT
         leaving = (
@@ -166,7 +170,9 @@ class SlotTable:
             if 2 * shared >= held.tokens or (shared >= LEAST_TOKENS and self.saved.can_save(held)):
                 best, most = slot, shared
         best_saved, in_slot = None, most
-        for saved in self.saved.of(owner) if owner else ():
+        # A prompt that is restored into any other slot would be dropped unused.
+        private = [slot for slot in free if slot.is_private_to(owner)]
+        for saved in self.saved.of(owner) if owner and private else ():
             shared = saved.prompt.shared_tokens(text)
             is_enough = shared >= most + LEAST_TOKENS or saved.prompt.is_continued_by(text)
             if (
@@ -177,7 +183,8 @@ class SlotTable:
                 best_saved, most = saved, shared
         if best and not best_saved:
             return _Choice(best, None, most)
-        spare = min(free, key=lambda each: (each.held is not None, each.probes, each.used_at))
+        able = private if best_saved else free
+        spare = min(able, key=lambda each: (each.held is not None, each.probes, each.used_at))
         return _Choice(spare, best_saved, most)
 
     def _is_missed(self, prompt: CachedPrompt, text: bytes, is_chat: bool) -> bool:
