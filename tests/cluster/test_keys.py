@@ -94,9 +94,9 @@ def test_a_model_that_a_key_may_not_use_does_not_exist_for_it(pair, hosts):
     ("terms", "phrase"),
     [
         ({"models": ["opne"]}, "open"),
-        ({"models": []}, "length"),
+        ({"models": []}, "--model takes a list of 1 to"),
         ({"model": ["open"]}, "no field 'model'"),
-        ({"priority": 11}, "<= 10"),
+        ({"priority": 11}, "up to 10"),
         ({"read_only": True, "max_concurrent": 1}, "calls no models"),
     ],
 )

@@ -30,6 +30,12 @@ def cluster(shared_cluster, fleet):
     clear(shared_cluster)
 
 
+@pytest.fixture
+def visit(cluster, visit):
+    """The tab closes before the models are removed, or an open drawer would ask for its own."""
+    return visit
+
+
 def load(cluster, fleet, name):
     cluster.load_model(name, fleet.file(SHAPE), slots=1)
     place = fleet.place_of(name)
