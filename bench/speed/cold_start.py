@@ -5,7 +5,7 @@ import re
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 from statistics import median
 
@@ -21,6 +21,9 @@ from tests.support.smol import smol_gguf
 
 ROUNDS, FIRST_ROUNDS = 7, 3
 FIRST, AGAIN, SWAP = "First ever", "Loaded before", "Swap"
+# An engine zeroes its KV cache as it starts, and Outrider's default one is eight times Ollama's.
+ALIKE = "Loaded before, with Ollama's context"
+_OLLAMAS_CONTEXT = {"context": 4096, "slots": 1}
 _OTHER = "other"
 _POLL_SECONDS = 0.005
 # For what follows an unload to be over before the next start is timed.
@@ -91,8 +94,7 @@ def first_token(report: Report) -> None:
         ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
         figures = (with_range(each) if each else None for each in (bare, theirs, ours, ratios))
         rows.append((case, len(ratios), *figures))
-        if case != FIRST:
-            report.at_most(f"Cold start, {case.lower()}: first token ÷ Ollama's", median(ratios), 1)
+        report.at_most(f"Cold start ÷ Ollama's: {case}", median(ratios), 1)
     report.table(
         "Seconds to the first token of SmolLM2-135M Q8_0, not loaded (real engines)",
         ("Start", "Rounds", "Bare engine", "Ollama", "Outrider", "Outrider ÷ Ollama"),
@@ -108,20 +110,30 @@ def _all_starts() -> Iterator[Timed]:
             yield FIRST, target.name, _first_token(target, MODEL, time.monotonic())
     with Rig() as rig:
         outrider, ollama = OutriderHost(rig, files), OllamaHost(rig, files)
-        for each in (ollama, outrider):
-            _first_token(each.target, MODEL, 0)
-        replica = outrider.probed(MODEL)
-        engine = psutil.Process(replica["pid"])
-        command, environment = engine.cmdline(), engine.environ()
-        for each in (ollama, outrider):
+        ram_mib = yield from _restarts(AGAIN, rig, outrider, ollama)
+        outrider.cluster.admin("PATCH", "models", MODEL, body=_OLLAMAS_CONTEXT)
+        yield from _restarts(ALIKE, rig, outrider, ollama)
+    yield from _swaps(room_mib=ram_mib * 11 // 10)
+
+
+def _restarts(
+    case: str, rig: Rig, outrider: OutriderHost, ollama: OllamaHost
+) -> Generator[Timed, None, int]:
+    """Loads the model once, and times the loads after that. Returns the MiB that it takes."""
+    for each in (ollama, outrider):
+        _first_token(each.target, MODEL, 0)
+    replica = outrider.probed(MODEL)
+    engine = psutil.Process(replica["pid"])
+    command, environment = engine.cmdline(), engine.environ()
+    for each in (ollama, outrider):
+        each.unload(MODEL)
+    for each in interleaved([outrider, ollama, None], ROUNDS):
+        if each is None:
+            yield case, "Engine", _bare_start(rig, command, environment)
+        else:
+            yield case, each.target.name, _first_token(each.target, MODEL, time.monotonic())
             each.unload(MODEL)
-        for each in interleaved([outrider, ollama, None], ROUNDS):
-            if each is None:
-                yield AGAIN, "Engine", _bare_start(rig, command, environment)
-            else:
-                yield AGAIN, each.target.name, _first_token(each.target, MODEL, time.monotonic())
-                each.unload(MODEL)
-    yield from _swaps(room_mib=replica["parts"][0]["ram_mib"] * 11 // 10)
+    return replica["parts"][0]["ram_mib"]
 
 
 def _swaps(room_mib: int) -> Iterator[Timed]:
