@@ -1,6 +1,7 @@
 """The proxy's long-lived objects, wired together."""
 
 from outrider_proxy.addresses import is_loopback
+from outrider_proxy.admin.card_names import events_with_card_names
 from outrider_proxy.admin.recent_requests import RecentRequests
 from outrider_proxy.admin.speed_history import SpeedHistory
 from outrider_proxy.app.settings import ProxySettings
@@ -28,7 +29,7 @@ from outrider_proxy.link.files import FileExchange
 from outrider_proxy.routing.dispatcher import Dispatcher
 from outrider_proxy.routing.router import Router
 from outrider_proxy.store.event_log import EventLog
-from outrider_proxy.store.state import State
+from outrider_proxy.store.state import Event, State
 
 
 class Services:
@@ -50,8 +51,8 @@ class Services:
         self.request_listeners: list[Listener] = []
         self.events = events
         self.webhook = Webhook(settings.webhook)
-        self.events.listeners.append(self.webhook.add)
         self.cluster = cluster = Cluster(state, settings.policy, role)
+        self.events.listeners.append(self._post)
         recorder, orders = Recorder(state, cluster, events), Orders(state, cluster, events)
         self.reports = reports = ReportHandler(state, cluster, events, recorder, orders)
         self.operator = OperatorActions(state, cluster, events, recorder, reports)
@@ -79,3 +80,8 @@ class Services:
         self.access.keyless = settings.keyless
         self.dispatcher.limits = settings.queue
         self.webhook.url = settings.webhook
+
+    def _post(self, event: Event) -> None:
+        """Give the webhook an event in the status document's words."""
+        (named,) = events_with_card_names([event], self.cluster.hosts)
+        self.webhook.add(named)
