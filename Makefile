@@ -35,7 +35,7 @@ test-gpu: .venv/.run
 	@$(INSTALL) --editable '.[test-gpu]'
 	@$(BIN)/pytest tests/gpu --verbose --tb=short $(ARGS)
 
-# About an hour and a half. Parts go in ARGS: make bench ARGS="requests tokens"
+# About two hours. Parts go in ARGS: make bench ARGS="requests tokens"
 bench: .venv/.dev
 	@bench/speed/install-peers
 	@$(BIN)/python -m bench.speed $(ARGS)
