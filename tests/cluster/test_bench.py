@@ -8,7 +8,7 @@ import pytest
 from tests.support import drafting_models
 from tests.support.cluster import UNSTEADY_SPEED, assert_clear_failure, until
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.long, pytest.mark.engine]
 
 
 def serve(cluster, *agent_options, **settings):

@@ -19,6 +19,8 @@ from tests.support.dialects import ASK, WEATHER, claude, llama, node
 from tests.support.properties import examples
 from tests.support.schemas import AWKWARD
 
+pytestmark = pytest.mark.long
+
 QUESTION = "What is the capital of France?"
 CAPITAL = user(QUESTION)
 STRICT_TEMPLATE = (

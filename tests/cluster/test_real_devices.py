@@ -15,6 +15,8 @@ from tests.support import generated, hollow, rpc
 from tests.support.cluster import UNSTEADY_SPEED, until
 from tests.support.gpu.hosts import at, events_of
 
+pytestmark = pytest.mark.long
+
 # Each test has cards of its own, under names of their own, so that none learns from another.
 CARDS = {
     "first": (1540, 500),

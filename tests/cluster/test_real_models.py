@@ -14,6 +14,8 @@ import pytest
 from tests.support.babbler import babbler
 from tests.support.cluster import UNSTEADY_SPEED, events_in, text_of, until, user
 
+pytestmark = pytest.mark.long
+
 CAPITAL = {"messages": user("What is the capital of France?"), "temperature": 0, "max_tokens": 16}
 WEATHER = {
     "type": "function",

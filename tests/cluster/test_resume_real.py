@@ -9,6 +9,8 @@ import pytest
 from tests.support.cluster import UNSTEADY_SPEED, Cluster, user
 from tests.support.programs import program, require_module
 
+pytestmark = pytest.mark.long
+
 STORY = user("Tell me a long story about a lighthouse.")
 # ChatML, with every answer begun as reasoning. The model never ends it, so all of it is.
 THINKING = """\

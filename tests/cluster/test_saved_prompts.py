@@ -1,6 +1,10 @@
 """A conversation finds its cache again after its engine has gone. With a real model and engine."""
 
+import pytest
+
 from tests.support.cluster import UNSTEADY_SPEED, until, user
+
+pytestmark = pytest.mark.long
 
 STORY = " ".join(f"On day {day} the keeper lit lamp {day * 7}." for day in range(24))
 

@@ -13,6 +13,8 @@ from tests.support.gpu.hosts import RTX_3060, RTX_3090, add_hollow, ask, at, eve
 from tests.support.stand_in import ROOT, StandInHost, script, words
 from tests.support.streams import Stream
 
+pytestmark = pytest.mark.long
+
 SMALL, LARGE = "llama2-7b-q4_0", "qwen2-32b-q4_k_m"
 EAGER = ("--probe-seconds", 0.5, "--frozen-seconds", 1)
 

@@ -6,7 +6,7 @@ import pytest
 from tests.support import drafting_models
 from tests.support.cluster import UNSTEADY_SPEED, assert_clear_failure, user
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.long, pytest.mark.engine]
 
 RECITAL = "The river runs past farms and small towns to the sea. " * 4 + "The river runs"
 

@@ -20,6 +20,8 @@ from tests.support.redis_server import RedisServer
 from tests.support.stand_in import StandInHost, script, words
 from tests.support.streams import Stream
 
+pytestmark = pytest.mark.long
+
 CHAT = "/v1/chat/completions"
 
 

@@ -1,11 +1,14 @@
 """The page's chat over a real engine, whose model never ends an answer by itself."""
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.babbler import babbler
 from tests.support.cluster import UNSTEADY_SPEED
 from tests.support.page_chat import ChatBox
 from tests.support.page_forms import fill
+
+pytestmark = pytest.mark.long
 
 
 def test_a_full_context_is_said_and_can_be_cleared_or_made_larger(visit, shared_cluster, tmp_path):

@@ -13,6 +13,8 @@ from tests.support.cluster import until
 from tests.support.gpu.hosts import RTX_3090, clear
 from tests.support.stand_in import words
 
+pytestmark = pytest.mark.long
+
 MARKUP = "<img src=x onerror=alert(1)>"
 SHAPE = "llama3-8b-q4_k_m"
 HOSTS = {"attic": [RTX_3090], "garage": [replace(RTX_3090, name=f"{RTX_3090.name} {MARKUP}")]}
