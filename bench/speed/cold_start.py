@@ -24,7 +24,7 @@ FIRST, AGAIN, SWAP = "First ever", "Loaded before", "Swap"
 # An engine zeroes its KV cache as it starts, and Outrider's default one is eight times Ollama's.
 ALIKE = "Loaded before, with Ollama's context"
 _OLLAMAS_CONTEXT = {"context": 4096, "slots": 1}
-_OTHER = "other"
+OTHER = "other"
 _POLL_SECONDS = 0.005
 # For what follows an unload to be over before the next start is timed.
 _SETTLE_SECONDS = 0.3
@@ -84,6 +84,13 @@ class OllamaHost:
         time.sleep(_SETTLE_SECONDS)
 
 
+def with_room_for_one(rig: Rig, room_mib: int) -> tuple[OutriderHost, OllamaHost]:
+    """Each has the files of two models, and can load only one at a time."""
+    files = {MODEL: smol_gguf(), OTHER: _changed_copy(smol_gguf(), rig.home("other"))}
+    outrider = OutriderHost(rig, files, "--max-ram-mib", room_mib)
+    return outrider, OllamaHost(rig, files, OLLAMA_MAX_LOADED_MODELS="1")
+
+
 def first_token(report: Report) -> None:
     seconds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for case, name, taken in _all_starts():
@@ -139,15 +146,13 @@ def _restarts(
 def _swaps(room_mib: int) -> Iterator[Timed]:
     """Each has room for one model, and is asked for the other as soon as an answer has ended."""
     with Rig() as rig:
-        files = {MODEL: smol_gguf(), _OTHER: changed_copy(smol_gguf(), rig.home("other"))}
-        outrider = OutriderHost(rig, files, "--max-ram-mib", room_mib)
-        ollama = OllamaHost(rig, files, OLLAMA_MAX_LOADED_MODELS="1")
-        for model in files:
+        outrider, ollama = with_room_for_one(rig, room_mib)
+        for model in (MODEL, OTHER):
             _first_token(outrider.target, model, 0)
             outrider.probed(model)
-        outrider.unload(_OTHER)
+        outrider.unload(OTHER)
         for each in interleaved([outrider, ollama], ROUNDS):
-            _first_token(each.target, _OTHER, 0)
+            _first_token(each.target, OTHER, 0)
             yield SWAP, each.target.name, _first_token(each.target, MODEL, time.monotonic())
             assert each.loaded() == [MODEL], "there was no swap"
             each.unload(MODEL)
@@ -177,7 +182,7 @@ def _first_token(target: Target, model: str, since: float) -> float:
     return uvloop.run(ask()).arrivals[0] - since
 
 
-def changed_copy(file: Path, directory: Path) -> Path:
+def _changed_copy(file: Path, directory: Path) -> Path:
     """The same model with another checksum: Ollama shares an engine between equal files."""
     copy, content = directory / "other.gguf", bytearray(file.read_bytes())
     content[-4] ^= 1  # the lowest bit of one weight

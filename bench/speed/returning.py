@@ -11,7 +11,7 @@ from typing import NamedTuple
 import uvloop
 
 from bench.speed import client
-from bench.speed.cold_start import OllamaHost, OutriderHost, changed_copy
+from bench.speed.cold_start import OTHER, OllamaHost, OutriderHost, with_room_for_one
 from bench.speed.report import Report, interleaved, shown, with_range
 from bench.speed.rig import MODEL, Rig, Target
 from tests.support.cluster import until
@@ -21,7 +21,6 @@ ROUNDS = 3
 UNLOAD, SWAP, MOVE = "An unload", "A swap", "A planned move"
 # Each turn adds about 20 tokens, so a chat has about 2,000 halfway through the rounds.
 _WORDS = 1940
-_OTHER = "other"
 # A new chat, in the same situation: its wait is the load's alone.
 _SHORT = "Short"
 _numbers = itertools.count(1)
@@ -157,10 +156,8 @@ def _move(outrider: OutriderHost) -> None:
 def _swaps(room_mib: int) -> Iterator[Timed]:
     """Each has room for one model, and the other has just answered when the chat returns."""
     with Rig() as rig:
-        files = {MODEL: smol_gguf(), _OTHER: changed_copy(smol_gguf(), rig.home("other"))}
-        outrider = OutriderHost(rig, files, "--max-ram-mib", room_mib)
-        ollama = OllamaHost(rig, files, OLLAMA_MAX_LOADED_MODELS="1")
-        for model in files:
+        outrider, ollama = with_room_for_one(rig, room_mib)
+        for model in (MODEL, OTHER):
             _short_chat().turn(outrider.target, model)
             outrider.probed(model)
         chats = {each: _long_chat() for each in (outrider, ollama)}
@@ -168,7 +165,7 @@ def _swaps(room_mib: int) -> Iterator[Timed]:
             chat.turn(each.target)
         for each in interleaved([outrider, ollama, None], ROUNDS):
             host = each or outrider
-            _short_chat().turn(host.target, _OTHER)
+            _short_chat().turn(host.target, OTHER)
             turn = (chats[each] if each else _short_chat()).turn(host.target)
             assert host.loaded() == [MODEL], "there was no swap"
             yield SWAP, each.target.name if each else _SHORT, turn
