@@ -5,6 +5,7 @@ import shlex
 import statistics
 import sys
 import time
+from typing import NamedTuple
 
 import msgspec
 
@@ -19,8 +20,16 @@ HOSTS, REPLICAS, ROUNDS = 1000, 16, 5
 _OURS, _ON_LOOP, _AT_REST = WAYS = ("Placing", "Placing on the loop", "Only hearing reports")
 
 
+class _Stop(NamedTuple):
+    """In ms. The rest of a stop is spent waiting for the interpreter's lock."""
+
+    length: float = 1
+    computing: float = 0
+    waiting_for_a_core: float = 0
+
+
 def among_many_hosts(report: Report) -> None:
-    stops: dict[str, list[float]] = {way: [] for way in WAYS}
+    stops: dict[str, list[_Stop]] = {way: [] for way in WAYS}
     with Rig() as rig, Hub() as hub:
         cluster, source = _large_fleet(rig), hub.serve("m.gguf", smol_gguf())
         names = (f"m{number}" for number in itertools.count())
@@ -36,15 +45,17 @@ def among_many_hosts(report: Report) -> None:
             (cluster.data_dir / "on-loop").unlink(missing_ok=True)
             # The stop that is under way is written down when it ends.
             time.sleep(0.2)
-            stops[way].append(1000 * _longest_stop(cluster, began))
-    ratios = [ours / theirs for ours, theirs in zip(stops[_OURS], stops[_ON_LOOP], strict=True)]
+            stops[way].append(_longest_stop(cluster, began))
     report.table(
         f"The event loop's longest stop in each round, in ms, among {HOSTS:,} simulated hosts",
-        (*WAYS, "Placing ÷ on the loop"),
-        [(*map(with_range, stops.values()), with_range(ratios))],
+        ("While", "Stop", "Of that, computing", "Waiting for a core"),
+        [(way, *map(with_range, zip(*each, strict=True))) for way, each in stops.items()],
     )
-    report.at_most("Longest stop of the event loop while placing, ms", max(stops[_OURS]), 20)
-    report.at_most("  and in the median round", statistics.median(stops[_OURS]), 20)
+    ours, on_loop = ([each.length for each in stops[way]] for way in (_OURS, _ON_LOOP))
+    ratio = with_range([a / b for a, b in zip(ours, on_loop, strict=True)])
+    what = f"Longest stop of the event loop while placing, ms ({ratio} of that on the loop)"
+    report.at_most(what, max(ours), 20)
+    report.at_most("  and in the median round", statistics.median(ours), 20)
 
 
 def _large_fleet(rig: Rig) -> Cluster:
@@ -77,7 +88,8 @@ def _wait_for(cluster: Cluster, kind: str, count: int) -> None:
     until(has_come, 180)
 
 
-def _longest_stop(cluster: Cluster, since: float) -> float:
+def _longest_stop(cluster: Cluster, since: float) -> _Stop:
     lines = (cluster.data_dir / "stops").read_text().split("\n")[:-1]
     stops = (map(float, line.split()) for line in lines)
-    return max((seconds for at, seconds in stops if at > since), default=0.001)
+    recent = (_Stop(*(1000 * each for each in seconds)) for at, *seconds in stops if at > since)
+    return max(recent, default=_Stop())

@@ -4,6 +4,8 @@ While a file `on-loop` is in the data directory, it places on the loop, for comp
 """
 
 import asyncio
+import operator
+import os
 import sys
 import time
 from collections.abc import Awaitable, Callable
@@ -16,16 +18,25 @@ from outrider_proxy.control import off_loop
 from outrider_proxy.control.scheduler import Scheduler
 
 _TICK_SECONDS = 0.001
+# Its second number is the nanoseconds that the thread has waited for a core.
+_SCHEDULING = Path("/proc/thread-self/schedstat")
 
 
 async def _watch(directory: Path) -> None:
-    """A line for each stop: when it ended, and its seconds."""
-    with (directory / "stops").open("w", buffering=1) as stops:
+    """A line for each stop: when it ended, its seconds, and how many went to each cause."""
+    with (directory / "stops").open("w", buffering=1) as stops, _SCHEDULING.open("rb", 0) as kernel:
+
+        def clocks() -> tuple[float, float, float]:
+            queued = int(os.pread(kernel.fileno(), 100, 0).split()[1]) / 1e9
+            return time.monotonic(), time.thread_time(), queued
+
+        after = clocks()
         while True:
-            began = time.monotonic()
             await asyncio.sleep(_TICK_SECONDS)
-            if (late := time.monotonic() - began - _TICK_SECONDS) > _TICK_SECONDS:
-                print(time.time(), late, file=stops)
+            before, after = after, clocks()
+            seconds, computing, queued = map(operator.sub, after, before)
+            if (late := seconds - _TICK_SECONDS) > _TICK_SECONDS:
+                print(time.time(), late, computing, queued, file=stops)
 
 
 def _instrument(directory: Path) -> None:

@@ -4,12 +4,14 @@ A process would need the snapshot serialized, which alone stops the loop for lon
 """
 
 import asyncio
-import gc
 import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
+
+from outrider_proxy.control.collector import free_gradually
+from outrider_proxy.fleet.snapshot import Fleet
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -17,16 +19,13 @@ Arguments = TypeVarTuple("Arguments")
 # The loop gives up the interpreter's lock at every system call, and waits this long to have it
 # back. At Python's 5 ms, a few dozen reports would hold up every stream.
 _SWITCH_SECONDS = 0.0001
-# A placement holds some objects for every GPU, and frees them all. A collection meanwhile would
-# stop every thread to look at them, and bring the next full one nearer.
-_COLLECT_AFTER_OBJECTS = 500_000
 
 # The scheduler has its own, so that no plan or status delays the replacement of a replica.
 _for_rounds, _for_the_rest = ThreadPoolExecutor(1, "rounds"), ThreadPoolExecutor(1, "fleet")
 
 
 class _Yielding:
-    """Holds the interpreter to the settings above while any thread is inside."""
+    """Holds the interpreter to the short interval while any thread is inside."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -35,8 +34,8 @@ class _Yielding:
     def run(self, compute: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         with self._lock:
             if not self._inside:
-                self._usual = sys.getswitchinterval(), gc.get_threshold()[0]
-                _set(_SWITCH_SECONDS, _COLLECT_AFTER_OBJECTS)
+                self._usual = sys.getswitchinterval()
+                sys.setswitchinterval(_SWITCH_SECONDS)
             self._inside += 1
         try:
             return compute(*arguments)
@@ -44,12 +43,7 @@ class _Yielding:
             with self._lock:
                 self._inside -= 1
                 if not self._inside:
-                    _set(*self._usual)
-
-
-def _set(switch_seconds: float, collect_after: int) -> None:
-    sys.setswitchinterval(switch_seconds)
-    gc.set_threshold(collect_after)
+                    sys.setswitchinterval(self._usual)
 
 
 _yielding = _Yielding()
@@ -68,4 +62,9 @@ async def work_out(compute: Callable[[*Arguments], T], *arguments: *Arguments) -
 async def _in_thread(
     worker: ThreadPoolExecutor, compute: Callable[[*Arguments], T], *arguments: *Arguments
 ) -> T:
-    return await asyncio.wrap_future(worker.submit(lambda: _yielding.run(compute, *arguments)))
+    try:
+        return await asyncio.wrap_future(worker.submit(lambda: _yielding.run(compute, *arguments)))
+    finally:
+        for each in arguments:
+            if isinstance(each, Fleet):
+                free_gradually(list(each.hosts.values()))

@@ -12,6 +12,7 @@ from outrider_proxy.catalog.catalog import Catalog
 from outrider_proxy.cluster.cluster import Cluster
 from outrider_proxy.cluster.orders import Orders
 from outrider_proxy.cluster.reports import ReportHandler
+from outrider_proxy.control.collector import size_collector_for
 from outrider_proxy.control.off_loop import decide
 from outrider_proxy.fleet.models import Model
 from outrider_proxy.fleet.snapshot import Fleet
@@ -97,6 +98,7 @@ class Scheduler:
                 task.cancel()
 
     async def _round(self) -> None:
+        size_collector_for(len(self._cluster.hosts))
         self._look_up_sources()
         role = self._cluster.role
         if not role.is_leading:

@@ -22,11 +22,17 @@ async def keep_standbys(snapshot: Callable[[], Fleet], sessions: Mapping[str, Se
     while True:
         began = time.monotonic()
         try:
-            fleet = snapshot()
-            standbys = await work_out(choose_standbys, fleet, standbys, time.time())
-            files = files_to_stage(fleet, standbys)
-            for host, session in sessions.items():
-                session.stage = tuple(files.get(host, ()))
+            standbys = await _assign(snapshot(), standbys, sessions)
         except Exception:
             log.exception("choosing where to stage files failed")
         await asyncio.sleep(max(_TICK_SECONDS, 20 * (time.monotonic() - began)))
+
+
+async def _assign(
+    fleet: Fleet, earlier: dict[str, Standby], sessions: Mapping[str, Session]
+) -> dict[str, Standby]:
+    standbys = await work_out(choose_standbys, fleet, earlier, time.time())
+    files = files_to_stage(fleet, standbys)
+    for host, session in sessions.items():
+        session.stage = tuple(files.get(host, ()))
+    return standbys

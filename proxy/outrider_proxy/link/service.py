@@ -24,6 +24,7 @@ from outrider_proxy.link import old_agents
 from outrider_proxy.link.calls import RelayLink
 from outrider_proxy.link.file_users import FileUsers
 from outrider_proxy.link.files import FileError, FileExchange
+from outrider_proxy.link.report_queue import ReportQueue
 from outrider_proxy.link.session import Session
 from outrider_proxy.link.spec_signatures import SpecSigner
 from outrider_proxy.link.tunnels import Pieces, TunnelExchange
@@ -78,6 +79,7 @@ class LinkService:
         self._file_users = file_users
         self._tunnels = TunnelExchange(lambda: hosts.sessions)
         self._enrolling = asyncio.Lock()
+        self._reports = ReportQueue()
         hosts.role.send_through_agents = self._send_through_agents
 
     def server(self, address: str) -> grpc.aio.Server:
@@ -133,6 +135,7 @@ class LinkService:
         async def read() -> None:
             async for message in messages:
                 if message.HasField("report"):
+                    await self._reports.wait_for_turn()
                     signer.drop_forged(message.report)
                     reading = message.report.host
                     session.pool = reading.pool if reading.HasField("pool") else None

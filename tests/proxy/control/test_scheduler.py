@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import sys
 import threading
 
@@ -14,6 +15,7 @@ from outrider_proxy.app.settings import ProxySettings
 from outrider_proxy.control import scheduler
 from outrider_proxy.control.off_loop import work_out
 from outrider_proxy.fleet.report import Report
+from outrider_proxy.fleet.snapshot import Fleet
 from outrider_proxy.ha.role import Role
 from outrider_proxy.link.session import Session
 from outrider_proxy.scheduling.reconcile import reconcile
@@ -72,15 +74,27 @@ async def test_what_was_decided_in_an_earlier_term_as_leader_is_dropped(services
     assert await placed_by_a_round(services, monkeypatch, lambda: None) == ["fast"]
 
 
-async def test_the_interpreters_settings_come_back_after_work_that_fails():
-    def settings():
-        return sys.getswitchinterval(), gc.get_threshold()
-
-    usual = settings()
-    assert await work_out(settings) != usual
+async def test_the_switch_interval_comes_back_after_work_that_fails():
+    usual = sys.getswitchinterval()
+    assert await work_out(sys.getswitchinterval) < usual
     with pytest.raises(ZeroDivisionError):
         await work_out(divmod, 1, 0)
-    assert settings() == usual
+    assert sys.getswitchinterval() == usual
+
+
+async def test_an_old_snapshots_hosts_are_freed_over_many_turns_of_the_loop():
+    freed, counts = [], []
+
+    class Noted:
+        def __del__(self):
+            freed.append(None)
+
+    await work_out(id, Fleet({str(number): Noted() for number in range(1000)}))
+    async with asyncio.timeout(30):
+        while len(freed) < 1000:
+            counts.append(len(freed))
+            await asyncio.sleep(0)
+    assert max(b - a for a, b in itertools.pairwise([0, *counts, 1000])) <= 100
 
 
 def test_a_hosts_readings_give_the_collector_nothing_to_look_at():
