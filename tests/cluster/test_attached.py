@@ -109,3 +109,20 @@ def test_a_mistaken_model_is_refused(cluster, settings, message):
     key = {"Authorization": f"Bearer {cluster.admin_key}"}
     refused = cluster.http("/admin/api/models", {"name": "x"} | settings, headers=key)
     assert message in refused.error["message"]
+
+
+def test_a_keys_holder_is_not_told_a_servers_address_or_key_file(cluster, servers):
+    """It comes last, since the first key closes the proxy."""
+    key = cluster.admin("POST", "keys", body={"name": "guest"})["key"]
+    servers[0].key, servers[1].models = "another", ["renamed"]
+    until(lambda: "m cannot be loaded" in (said := problems(cluster)) and "the key" in said)
+
+    def told(key):
+        asked, headers = {"model": "m", "prompt": "Hi"}, {"Authorization": f"Bearer {key}"}
+        return cluster.http("/v1/completions", asked, headers=headers).error["message"]
+
+    secrets = (servers[0].url, str(cluster.directory / "key"), "renamed")
+    until(lambda: all(each in told(cluster.admin_key) for each in secrets))
+    to_guest = told(key)
+    assert "outrider status" in to_guest
+    assert not any(each in to_guest for each in secrets)

@@ -30,6 +30,8 @@ _RECHECK_SECONDS = 0.25
 _MOST_CONSIDERED = 128
 # How long a request that no replica can serve waits for the scheduler to start another.
 _UNMET_SECONDS = 7
+# For a key's holder. The full reason names servers' addresses, key files and other models.
+_NO_SERVER = "No attached server can serve it now. The admin's `outrider status` says why."
 
 _cost = attrgetter("cost")
 
@@ -129,9 +131,12 @@ class Dispatcher:
         queue = self._queues.get(model)
         if queue is None or any(each.wanted for each in self._pool.replicas_of(model)):
             return
-        message = f"{model} cannot be loaded. {reason}"
+        known = self._catalog.models.get(model) if self._catalog else None
+        is_private = known is not None and known.settings.is_attached
         for waiter in queue.waiters:
             if not (waiter.is_retry and time.time() - waiter.since < patience):
+                told = _NO_SERVER if is_private and waiter.key else reason
+                message = f"{model} cannot be loaded. {told}"
                 waiter.fail(ApiError(503, "model_unavailable", message, retry_after=15))
 
     def refresh(self) -> None:
