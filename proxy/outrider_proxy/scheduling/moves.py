@@ -43,6 +43,7 @@ class Offer(NamedTuple):
     advantage: str | None = None
     # Completes a sentence whose subject is the other place.
     obstacle: str | None = None
+    is_too_slow: bool = False
 
 
 class Outcome(Struct, frozen=True):
@@ -161,7 +162,7 @@ def weigh(
     if is_like and choice.workload.config.slots < replica.spec.config.slots:
         needed_gain = math.inf
     offer = _offer(model, replica, option.host, option.layout, fleet, gain, needed_gain)
-    if not speed and offer == _too_slow(gain, needed_gain):
+    if not speed and offer.is_too_slow:
         return Offer(obstacle="is not known to be faster, as this replica has no measured tokens/s")
     return offer
 
@@ -347,7 +348,8 @@ def _offer(
 def _too_slow(gain: float, needed: float) -> Offer:
     # Never rounded up to the gain that it falls short of.
     shown = min(gain, needed - 0.01)
-    return Offer(obstacle=f"would give {shown:.2f} times the speed, and a move needs {needed:g}")
+    obstacle = f"would give {shown:.2f} times the speed, and a move needs {needed:g}"
+    return Offer(obstacle=obstacle, is_too_slow=True)
 
 
 def _usual_speed(model: Model, replica: Replica, fleet: Fleet) -> float | None:
