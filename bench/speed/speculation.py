@@ -42,7 +42,7 @@ def against_no_draft(report: Report) -> None:
     with Rig() as rig:
         cluster = rig.cluster()
         # It would probe its idle engine while the other is being timed, on the same cores.
-        cluster.start_agent("host", "--probe-seconds", 3600)
+        cluster.start_agent("host", "--threads", 1, "--probe-seconds", 3600)
         cluster.add_model(MODEL, smol_gguf(LARGER), replicas=1, slots=1, context=1024)
         (plain,) = until(lambda: cluster.replicas(MODEL, "ready"), _LOAD_SECONDS)
         bare = Target("Engine", f"http://{rig.twin(plain['pid'])}")
