@@ -68,9 +68,13 @@ async def race(*work: Awaitable[object]) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-    for task in tasks:
-        if task in done:
-            task.result()
+    try:
+        for task in tasks:
+            if task in done:
+                task.result()
+    finally:
+        # A task holds its error, whose traceback holds this frame. Leave no cycle.
+        del work, tasks, task, done
 
 
 async def wait_for_event(event: asyncio.Event, seconds: float) -> bool:

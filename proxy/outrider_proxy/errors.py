@@ -1,5 +1,7 @@
 """A refusal that an HTTP client is to see."""
 
+from typing import Self
+
 from outrider_protos.errors import OutriderError
 
 
@@ -21,6 +23,12 @@ class ApiError(OutriderError):
         self.retry_after = retry_after
         # False tells SDKs to show the error at once, and not to wait for `retry_after`.
         self.should_retry = should_retry
+
+    def fresh(self) -> Self:
+        """A copy to raise. A stored error would, once raised, hold its request in a cycle."""
+        copy = type(self).__new__(type(self), *self.args)
+        vars(copy).update(vars(self))
+        return copy
 
 
 def invalid(message: str, param: str | None = None) -> ApiError:

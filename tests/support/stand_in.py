@@ -29,7 +29,7 @@ def projector(cluster):
     return str(path)
 
 
-def _write_program(path, *module_and_arguments):
+def write_program(path, *module_and_arguments):
     command = shlex.join([sys.executable, "-m", *module_and_arguments])
     path.write_text(f'#!/bin/sh\nPYTHONPATH={shlex.quote(str(ROOT))} exec {command} "$@"\n')
     path.chmod(0o755)
@@ -45,11 +45,9 @@ class StandInHost:
         self._behaviour = {}
         self.behave(**behaviour)
         program = self._directory / "llama-server"
-        _write_program(program, "tests.support.stand_in_server", str(self._directory))
+        write_program(program, "tests.support.stand_in_server", str(self._directory))
         if "--pool" in arguments:
-            _write_program(
-                program.with_name("ggml-rpc-server"), "tests.support.stand_in_rpc_server"
-            )
+            write_program(program.with_name("ggml-rpc-server"), "tests.support.stand_in_rpc_server")
         environment = dict(NO_AUTHORITIES)
         if cards:
             self.gpus = FakeNvidia(self._directory / "system", cards)

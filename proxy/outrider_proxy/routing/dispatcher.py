@@ -175,8 +175,8 @@ class Dispatcher:
         try:
             await asyncio.wait([granted], timeout=waiter.since + self.limits.seconds - time.time())
         except asyncio.CancelledError:
-            if granted.done() and not granted.exception():
-                self.release(granted.result())
+            if granted.done() and isinstance(slot := granted.result(), Slot):
+                self.release(slot)
             raise
         finally:
             if waiter in queue.waiters:
@@ -184,7 +184,9 @@ class Dispatcher:
                 self._dispatch(model)
         if not granted.done():
             raise self._timed_out(model)
-        return granted.result()
+        if isinstance(outcome := granted.result(), ApiError):
+            raise outcome.fresh()
+        return outcome
 
     def _shed_the_last(self, model: str, queue: Queue, now: float) -> None:
         """Shorten a full queue: serve its last request on any free replica, or refuse it."""

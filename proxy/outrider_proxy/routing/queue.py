@@ -17,7 +17,7 @@ _HEAD_START_SECONDS = 10
 
 @dataclass(eq=False, slots=True)
 class Waiter:
-    granted: asyncio.Future[Slot]
+    granted: asyncio.Future[Slot | ApiError]
     work: Work
     since: float
     key: str
@@ -35,7 +35,7 @@ class Waiter:
 
     def fail(self, error: ApiError) -> None:
         if not self.granted.done():
-            self.granted.set_exception(error)
+            self.granted.set_result(error)
 
 
 @dataclass
