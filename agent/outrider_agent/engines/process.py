@@ -87,6 +87,7 @@ class EngineProcess(asyncio.SubprocessProtocol):
         self._silent.set()
         if not self._was_stopped:
             self.output.died()
+        self.output.requests.forget()
 
     def process_exited(self) -> None:
         self.ended_at = time.time()

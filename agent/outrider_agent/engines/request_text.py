@@ -109,6 +109,11 @@ class RequestText:
             _, size, self._forgotten_at = self._ended.popleft()
             self._ended_bytes -= size
 
+    def forget(self) -> None:
+        """Drops the ended requests once the output is over: a dead engine's log is kept long."""
+        self._ended.clear()
+        self._ended_bytes, self._forgotten_at = 0, time.monotonic()
+
     def words(self) -> tuple[Words, float]:
         """Their words, and the time after which the engine cannot have quoted any other request."""
         exchanges = [*self._open, *(each for each, _, _ in self._ended)]

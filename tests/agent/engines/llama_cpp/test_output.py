@@ -147,3 +147,12 @@ def test_a_secret_argument_is_masked_in_the_command_and_in_output(arguments, sho
     assert list(masking.masked_arguments(arguments)) == shown
     secrets = masking.secrets_in(arguments, {"HF_TOKEN": "hf_abcdef", "THREADS": "sixteen"})
     assert masking.mask("bad: hunter2 hf_abcdef sixteen", secrets) == "bad: *** *** sixteen"
+
+
+def test_no_request_stays_in_memory_once_the_output_has_ended():
+    process = EngineProcess()
+    requests = process.output.requests
+    requests.end(requests.begin(b"a private prompt"))
+    assert requests.words()[0].spell("private")
+    process.pipe_connection_lost(1, None)
+    assert not requests.words()[0].spell("private")
