@@ -103,6 +103,9 @@ class Relay:
                 last = pb.Frame(call=number, busy=pb.Busy())
             else:
                 last = pb.Frame(call=number, end=await server.serve(call.begin, call.body, send))
+        except asyncio.CancelledError:
+            # Nobody awaits this task. It would keep the traceback, and so the body, in a cycle.
+            return
         except EngineError as error:
             last = pb.Frame(call=number, error=error.to_message())
         except Exception:

@@ -1,10 +1,13 @@
 """The agent's end of a relay, with the proxy's commands given by hand."""
 
 import asyncio
+import gc
+import weakref
 from types import SimpleNamespace as Stub
 
 from outrider_agent.link.relay import Relay, _as_message
 from outrider_protos.link import PIECE_BYTES
+from outrider_protos.runtime import Interruptible
 from outrider_protos.v1 import relay_pb2 as pb
 
 MIB = 1024 * 1024
@@ -52,3 +55,25 @@ async def test_a_large_reply_goes_in_pieces_and_a_token_overtakes_it():
     assert b"".join(each.data for each in pieces) == reply
     assert [each.partial for each in pieces] == [True] * (len(reply) // PIECE_BYTES - 1) + [False]
     assert [each.call for each in frames].index(2) <= MIB // PIECE_BYTES
+
+
+async def test_an_abandoned_call_is_freed_without_the_collector():
+    held = []
+
+    async def serve(begin, body, send):
+        async with (call := Interruptible()):
+            held.append(weakref.ref(call))
+            await asyncio.Event().wait()
+
+    relay = relay_to(serve)
+    assert is_admitted(relay, 1, 1)
+    relay._obey(pb.Command(call=1, body=b"x"))
+    await asyncio.sleep(0)
+    gc.disable()
+    try:
+        relay._obey(pb.Command(call=1, cancel={}))
+        for _ in range(4):
+            await asyncio.sleep(0)
+        assert held[0]() is None
+    finally:
+        gc.enable()
