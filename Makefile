@@ -35,7 +35,7 @@ test-gpu: .venv/.run
 	@$(INSTALL) --editable '.[test-gpu]'
 	@$(BIN)/pytest tests/gpu --verbose --tb=short $(ARGS)
 
-# About two hours. Parts go in ARGS: make bench ARGS="requests tokens"
+# 80 minutes or more. Parts go in ARGS: make bench ARGS="requests tokens"
 bench: .venv/.dev
 	@bench/speed/install-peers
 	@$(BIN)/python -m bench.speed $(ARGS)
