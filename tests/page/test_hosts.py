@@ -201,6 +201,8 @@ def test_the_join_token_is_replaced_and_a_connected_host_removed_after_a_questio
     visit.press_twice("Remove")
     expect(visit.question).to_contain_text("It is connected, and will be cut off at once.")
     assert visit.posted == ["rotate/join-token"]
+    # The dialog's poll for the host's log can cross with the removal.
+    visit.expect_errors("status of 404")
     visit.confirm()
     expect(visit.host("spare")).to_have_count(0)
     expect(page.locator("#hosts")).to_be_focused()
