@@ -9,9 +9,7 @@ import signal
 from collections.abc import Callable, Coroutine
 
 from outrider_cli import logs
-from outrider_protos.runtime import race
-
-_COLLECT_AFTER_OBJECTS = 10_000
+from outrider_protos.runtime import COLLECT_AFTER_OBJECTS, race
 
 
 def prepare(log_level: str) -> None:
@@ -25,8 +23,7 @@ def prepare(log_level: str) -> None:
     with contextlib.suppress(ValueError, OSError):
         wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-    # Imports and requests leave few cycles: collect seldom.
-    gc.set_threshold(_COLLECT_AFTER_OBJECTS)
+    gc.set_threshold(COLLECT_AFTER_OBJECTS)
     logs.set_up(log_level)
 
 

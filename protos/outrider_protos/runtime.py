@@ -13,6 +13,8 @@ from outrider_protos.errors import OutriderError
 
 # The id of the request that a task works on. Its log lines carry it.
 REQUEST_ID = ContextVar[str]("request_id")
+# Imports and requests leave few cycles, so the garbage collector runs seldom.
+COLLECT_AFTER_OBJECTS = 10_000
 
 _OTHER_DIRECTORY = "choose another --data-dir"
 

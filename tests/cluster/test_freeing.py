@@ -19,7 +19,7 @@ def cluster(shared_cluster, smol_gguf):
     write_program(cluster.program, "tests.support.uncollected_proxy", str(jobs_file(cluster)))
     cluster.start_proxy("--queue-length", 1)
     cluster.program = OUTRIDER
-    cluster.host = StandInHost(cluster, "attic")
+    StandInHost(cluster, "attic")
     cluster.load_model("m", smol_gguf, slots=1)
     cluster.add_model("nowhere", smol_gguf, on=["cellar"])
     cluster.add_model("falls-back", smol_gguf, on=["cellar"], fallback="m")

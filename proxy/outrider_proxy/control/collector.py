@@ -3,16 +3,16 @@
 import asyncio
 import gc
 
+from outrider_protos.runtime import COLLECT_AFTER_OBJECTS
 from outrider_proxy.fleet.hosts import Host
 
-_COLLECT_AFTER_OBJECTS = 10_000
 # What snapshots and a placement hold for a while. They free it all, so it needs no collection.
 _OBJECTS_PER_HOST = 100
 _FREED_PER_TURN = 50
 
 
 def size_collector_for(hosts: int) -> None:
-    threshold = _COLLECT_AFTER_OBJECTS + _OBJECTS_PER_HOST * hosts
+    threshold = COLLECT_AFTER_OBJECTS + _OBJECTS_PER_HOST * hosts
     if threshold != gc.get_threshold()[0]:
         gc.set_threshold(threshold)
         # Moves the new hosts' connections to the oldest generation, while they are few.
